@@ -1,0 +1,1 @@
+"""The one YAML loader, typed access to settings, and placeholders."""

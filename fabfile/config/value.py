@@ -1,0 +1,204 @@
+"""A setting that knows where it was written, and the types that it can be read as."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from ..errors import InputError, suggest
+
+T = TypeVar("T")
+
+_SWITCHES = dict.fromkeys(["yes", "on", "true", "1"], True) | dict.fromkeys(
+    ["no", "off", "false", "0"], False
+)
+_UNITS = {
+    **dict.fromkeys(["ms"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["d", "day", "days"], 86400.0),
+}
+_AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+
+
+class Value:
+    """`data` is a scalar, a list of Values or a dict of them. `typed` is a scalar as its author spelt it."""
+
+    __slots__ = ("data", "key", "line", "source", "typed")
+
+    def __init__(
+        self, data: Any, source: str, line: int = 0, key: str = "", typed: str | None = None
+    ) -> None:
+        self.data = data
+        self.source = source
+        self.line = line
+        self.key = key
+        self.typed = typed
+
+    @property
+    def place(self) -> str:
+        where = f"{self.source}:{self.line}" if self.line else self.source
+        return f"{where}: {self.key}" if self.key else where
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {problem}")
+
+    def _expected(self, what: str) -> InputError:
+        kinds = {list: "a list", dict: "a mapping", type(None): "nothing"}
+        found = kinds.get(type(self.data)) or repr(self.typed or str(self.data))[:80]
+        return self.error(f"expected {what}, found {found}")
+
+    def _spelling(self, what: str) -> str:
+        if self.data is None or isinstance(self.data, list | dict):
+            raise self._expected(what)
+        return str(self.data) if self.typed is None else self.typed
+
+    def text(self) -> str:
+        text = self._spelling("text")
+        if "\0" in text:
+            raise self.error("holds a NUL character, which no command can be given")
+        return text
+
+    def choice(self, choices: Collection[str]) -> str:
+        word = self.text().strip().lower()
+        if word not in choices:
+            raise self.error(f"'{self.text()}' is not known. {suggest(word, choices)}")
+        return word
+
+    def integer(self, least: int = 0, most: int = 2**31) -> int:
+        what = f"a whole number from {least} " + ("up" if most == 2**31 else f"to {most}")
+        number = self._float(what)
+        if not number.is_integer() or not least <= number <= most:
+            raise self._expected(what)
+        return int(number)
+
+    def count(self) -> int:
+        return self.integer(1)
+
+    def port(self) -> int:
+        return self.integer(1, 65535)
+
+    def positive(self) -> float:
+        number = self._float("a number above 0")
+        if not 0 < number < math.inf:
+            raise self._expected("a number above 0")
+        return number
+
+    def _float(self, what: str) -> float:
+        try:
+            return float(self._spelling(what))
+        except ValueError:
+            raise self._expected(what) from None
+
+    def switch(self) -> bool:
+        word = self._spelling("yes or no").strip().lower()
+        if word not in _SWITCHES:
+            raise self._expected("yes or no")
+        return _SWITCHES[word]
+
+    def seconds(self, *, allow_zero: bool = False) -> float:
+        what = "a time such as 90, 45s, 30m, 1h30m or 12:00:00"
+        text = self._spelling(what).strip().lower()
+        if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+            days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+            total = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+        elif re.fullmatch(f"(?:{_AMOUNT})+", text):
+            amounts = re.findall(_AMOUNT, text)
+            total = sum(float(amount) * _UNITS.get(unit, math.nan) for amount, unit in amounts)
+        else:
+            total = self._float(what)
+        if not (0 < total < 1e10 or (allow_zero and total == 0)):
+            raise self._expected(what)
+        return total
+
+    def inner_path(self) -> str:
+        """A path that stays inside the project."""
+        path = PurePosixPath(self.text())
+        if path.is_absolute() or ".." in path.parts or str(path).startswith("~"):
+            raise self._expected("a path inside the project")
+        return str(path)
+
+    def items(self) -> list[Value]:
+        """A list without its blank entries. One value alone counts as a list of one."""
+        items = self.data if isinstance(self.data, list) else [self]
+        return [item for item in items if item.data is not None]
+
+    def texts(self) -> list[str]:
+        return [text for item in self.items() if (text := item.text()).strip()]
+
+    def entries(self) -> dict[str, Value]:
+        """A mapping whose keys are the user's own."""
+        if self.data is None:
+            return {}
+        if not isinstance(self.data, dict):
+            raise self._expected("a mapping (key: value)")
+        return self.data
+
+    def section(self, keys: Collection[str], *, others: bool = False) -> Section:
+        """A mapping whose keys are ours, in any letter case. With `others`, unknown keys are passed over."""
+        canonical = {key.lower(): key for key in keys}
+        section = Section(self)
+        for spelling, value in self.entries().items():
+            key = canonical.get(spelling.strip().lower())
+            if key is None and not others:
+                raise value.error(f"unknown key '{spelling}'. {suggest(spelling, keys)}")
+            if key is not None and key in section:
+                raise value.error(f"repeats the key '{key}' of line {section[key].line}")
+            if key and value.data is not None:
+                section[key] = value
+        return section
+
+    def variables(self) -> dict[str, Value]:
+        for name, value in self.entries().items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise value.error(f"'{name}' cannot be the name of an environment variable")
+        return {
+            name: Value("", value.source, value.line, value.key) if value.data is None else value
+            for name, value in self.entries().items()
+        }
+
+    def env(self) -> dict[str, str]:
+        return {name: value.text() for name, value in self.variables().items()}
+
+    def plain(self) -> Any:
+        if isinstance(self.data, dict):
+            return {key: value.plain() for key, value in self.data.items()}
+        if isinstance(self.data, list):
+            return [item.plain() for item in self.data]
+        return self.text() if isinstance(self.data, str) else self.data
+
+
+class Section(dict[str, Value]):
+    """The keys of ours that a mapping sets. A key left blank is not set."""
+
+    def __init__(self, origin: Value) -> None:
+        super().__init__()
+        self.origin = origin
+
+    def read(self, key: str, as_type: Callable[[Value], T], default: T) -> T:
+        return as_type(self[key]) if key in self else default
+
+    def optional(self, key: str, as_type: Callable[[Value], T]) -> T | None:
+        return as_type(self[key]) if key in self else None
+
+    def required(self, key: str) -> Value:
+        if key not in self:
+            raise self.origin.error(f"the key '{key}' is missing")
+        return self[key]
+
+    def or_blank(self, key: str) -> Value:
+        return self.get(key) or Value(None, self.origin.source, self.origin.line, key)
+
+    def over(self, defaults: Section, merge: Collection[str] = ()) -> Section:
+        """These keys on top of `defaults`. The mappings named in `merge` are combined, not replaced."""
+        combined = Section(self.origin)
+        combined.update({**defaults, **self})
+        for key in merge:
+            if key in self and key in defaults:
+                own = self[key]
+                combined[key] = Value(defaults[key].entries() | own.entries(), own.source, own.line, own.key)
+        return combined

@@ -1,0 +1,37 @@
+"""Failures that the user can act on. Anything else that is raised is a bug, and keeps its traceback."""
+
+import difflib
+from collections.abc import Callable, Iterable
+
+Say = Callable[[str], None]
+"""How a capability tells the user something while it works."""
+
+
+class FleetError(Exception):
+    exit_status = 1
+
+
+class InputError(FleetError):
+    """A mistake in a file or flag, found before anything was started."""
+
+    exit_status = 2
+
+
+class NodeError(FleetError):
+    """One node cannot do its part. The text gives the cause and, where known, the fix."""
+
+
+class UnreachableError(NodeError):
+    """The login failed, or the connection was lost."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or lists them if none is near."""
+    by_folded = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_folded, n=1)
+    if nearest:
+        return f"Did you mean '{by_folded[nearest[0]]}'?"
+    names = sorted(by_folded.values())
+    if not names:
+        return "There is none to choose from."
+    return "Choose from: " + ", ".join(names[:30]) + (", …" if len(names) > 30 else ".")

@@ -1,0 +1,31 @@
+"""Fills in a command that config/placeholders.py compiled."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+def shell_variable(position: int) -> str:
+    return f"_fabfleet{position}"
+
+
+def quote(text: str) -> str:
+    return "'" + text.replace("'", "'\\''") + "'"
+
+
+def fill_text(parts: list[str], values: Mapping[str, str]) -> str:
+    return "".join(values[part] if position % 2 else part for position, part in enumerate(parts))
+
+
+def fill_command(spec: Mapping[str, Any], values: Mapping[str, str]) -> list[str]:
+    if "argv" in spec:
+        return [fill_text(word, values) for word in spec["argv"]]
+    assignments = [f"{shell_variable(at)}={quote(values[name])}; " for at, name in enumerate(spec["names"])]
+    return ["/bin/sh", "-c", "".join(assignments) + spec["sh"]]
+
+
+def expand_home(path: str) -> str:
+    """A `workdir` as this node sees it. A relative one starts at home."""
+    return os.path.normpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(path)))
