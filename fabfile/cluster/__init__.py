@@ -1,0 +1,1 @@
+"""The inventory, connections to its nodes, and sync."""

@@ -1,0 +1,106 @@
+"""One node's settings."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..config.value import Section, Value
+
+NODE_KEYS = (
+    *("host", "user", "port", "identity", "lan_ip", "slots", "speed", "gpus"),
+    *("tags", "workdir", "python", "env", "local", "enabled"),
+)
+MAX_SLOTS = 4096
+
+
+@dataclass(frozen=True)
+class Node:
+    alias: str
+    host: str
+    workdir: str
+    user: str | None = None
+    port: int | None = None
+    identity: str | None = None
+    lan_ip: str | None = None
+    slots: int | None = 1
+    """None stands for `auto`: the core count, which only the node can tell."""
+    speed: float | None = None
+    gpus: list[str] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)
+    python: str = "python3"
+    env: dict[str, str] = field(default_factory=dict)
+    local: bool = False
+    enabled: bool = True
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def read_node(alias: str, keys: Section, folder: Path, workdir: str) -> Node:
+    """`folder` is where relative key files are looked for, and `workdir` the default one."""
+    return Node(
+        alias=alias,
+        host=keys.read("host", ssh_word, alias),
+        workdir=keys.read("workdir", _path, workdir),
+        user=keys.optional("user", ssh_word),
+        port=keys.optional("port", Value.port),
+        identity=keys.optional("identity", lambda value: existing_file(value, folder)),
+        lan_ip=keys.optional("lan_ip", ssh_word),
+        slots=_slots(keys["slots"]) if "slots" in keys else 1,
+        speed=keys.optional("speed", Value.positive),
+        gpus=keys.read("gpus", _gpus, []),
+        tags=keys.read("tags", read_tags, []),
+        python=keys.read("python", _path, "python3"),
+        env=keys.read("env", Value.env, {}),
+        local=keys.read("local", Value.switch, False),
+        enabled=keys.read("enabled", Value.switch, True),
+    )
+
+
+def ssh_word(value: Value) -> str:
+    word = value.text().strip()
+    if not re.fullmatch(r"[\w:][\w.:@%+\\-]*", word):
+        raise value.error(f"'{word}' is not a host name, an address or a user name")
+    return word
+
+
+def split_destination(destination: str) -> tuple[str | None, str, str | None]:
+    """User, host and port of `user@host:port`. An IPv6 address with a port stands in brackets."""
+    user, _, address = destination.rpartition("@")
+    match = re.fullmatch(r"\[(.*)\](?::(\d+))?|([^:]*):(\d+)", address)
+    if not match:
+        return user or None, address, None
+    return user or None, match[1] or match[3] or "", match[2] or match[4]
+
+
+def existing_file(value: Value, folder: Path) -> str:
+    path = folder / Path(value.text()).expanduser()
+    if not path.exists():
+        raise value.error(f"there is no file {path}")
+    return str(path)
+
+
+def read_tags(value: Value) -> list[str]:
+    return [tag.lstrip("@") for text in value.texts() for tag in re.findall(r"[^,\s]+", text)]
+
+
+def _path(value: Value) -> str:
+    if not value.text().strip():
+        raise value.error("is empty")
+    return value.text().strip()
+
+
+def _slots(value: Value) -> int | None:
+    return None if value.text().strip().lower() == "auto" else value.integer(1, MAX_SLOTS)
+
+
+def _gpus(value: Value) -> list[str]:
+    if not isinstance(value.data, list) and "," not in value.text():
+        return [str(index) for index in range(value.integer(0, 1024))]
+    devices = read_tags(value)
+    if len(set(devices)) < len(devices):
+        raise value.error("names a GPU twice")
+    return devices
