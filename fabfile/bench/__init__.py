@@ -1,0 +1,1 @@
+"""Workers, and benchmarks of a coordinator with its workers."""

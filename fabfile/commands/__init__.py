@@ -1,0 +1,15 @@
+"""The tasks: read flags, call a capability, print.
+
+Each task imports what it needs when it runs, so that listing and completing tasks stays quick.
+"""
+
+from invoke.collection import Collection
+
+from . import health, nodes, rental, runs, sweeps, training, workers
+from .task import FleetTask
+
+_MODULES = (nodes, sweeps, runs, workers, training, health, rental)
+
+ns = Collection(
+    *(task for module in _MODULES for task in vars(module).values() if isinstance(task, FleetTask))
+)

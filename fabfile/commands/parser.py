@@ -1,0 +1,68 @@
+"""Teaches Invoke's parser `--configs a b`, and that a wrong flag is exit status 2.
+
+The stock `inv` and `fab` offer no hook for either, so two methods of the parser are wrapped. Both act only
+while the words of one of our tasks are being read.
+"""
+
+import sys
+
+from invoke.exceptions import Exit
+from invoke.parser.argument import Argument
+from invoke.parser.parser import ParseMachine
+
+from ..errors import InputError, suggest
+
+
+class FleetArgument(Argument):
+    def __init__(self, names: tuple[str, ...], kind: type, help: str) -> None:
+        default = False if kind is bool else None
+        attr_name = attribute(names[0]) if "-" in names[0] else None
+        super().__init__(names=names, kind=kind, help=help, default=default, attr_name=attr_name)
+
+
+def attribute(flag_name: str) -> str:
+    return flag_name.replace("-", "_")
+
+
+def _in_our_task(machine: ParseMachine) -> bool:
+    arguments = machine.context.args.values() if machine.context else ()
+    return any(type(argument).__name__ == FleetArgument.__name__ for argument in arguments)
+
+
+def _handle(machine: ParseMachine, token: str) -> None:
+    if _in_our_task(machine) and not machine.waiting_for_flag_value:
+        own = [*machine.context.flags, *machine.context.flags.aliases]
+        known = (
+            token in own or token in machine.contexts or (machine.initial and token in machine.initial.flags)
+        )
+        flag: Argument | None = machine.flag
+        takes_more = flag is not None and flag.kind is list and flag in machine.context.args.values()
+        if not known and takes_more and not token.startswith("-"):
+            machine.see_value(token)
+            return
+        if not known and token.startswith("-"):
+            _error(machine, f"unknown flag {token}. {suggest(token, own)}")
+        if not known:
+            _error(
+                machine,
+                f"'{token}' is neither a task nor a flag's value. Put quotes around a value with spaces.",
+            )
+    _stock_handle(machine, token)
+
+
+def _error(machine: ParseMachine, msg: str) -> None:
+    if not _in_our_task(machine) or _is_completing():
+        _stock_error(machine, msg)
+    flag: Argument | None = machine.flag
+    if flag is not None and machine.waiting_for_flag_value:
+        msg = f"--{flag.names[0]} needs a value"
+    raise Exit(f"error: {machine.context.name}: {msg}", InputError.exit_status)
+
+
+def _is_completing() -> bool:
+    """Completion parses half-typed lines, and relies on Invoke's own exception."""
+    return "--complete" in sys.argv
+
+
+_stock_handle, _stock_error = ParseMachine.handle, ParseMachine.error
+ParseMachine.handle, ParseMachine.error = _handle, _error  # type: ignore[method-assign,assignment]

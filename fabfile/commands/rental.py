@@ -1,0 +1,1 @@
+"""Tasks: bootstrap and teardown."""

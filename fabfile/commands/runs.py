@@ -1,0 +1,1 @@
+"""Tasks: collect, logs, stop, runs, clean and report."""

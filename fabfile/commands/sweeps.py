@@ -1,0 +1,1 @@
+"""Tasks: scatter, watch and resume."""

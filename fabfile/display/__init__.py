@@ -1,0 +1,1 @@
+"""Tables, progress and reports. Only commands/ uses them."""

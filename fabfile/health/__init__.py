@@ -1,0 +1,1 @@
+"""Checks of nodes and links, and the search for bad ones."""

@@ -1,0 +1,1 @@
+"""Run folders and remembered speeds: every path and format stored on the controller."""

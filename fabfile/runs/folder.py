@@ -1,0 +1,188 @@
+"""A run's folder under results/: its name, its lock, and run.json, which every kind of run has."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..cluster.inventory import Inventory, Project
+from ..cluster.node import Node
+from ..config.value import Value
+from ..errors import FleetError, InputError, suggest
+from ..node.files import read_json, remove_file, write_json
+
+FORMAT = 1
+LATEST = "latest"
+
+
+class RunBusyError(InputError):
+    """Another controller is attached to the run."""
+
+
+class RunFolder:
+    """`info` is run.json: format, kind, id, created, finished, nodes, and what the kind of run adds."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.state = path / "state"
+        self.info: dict[str, Any] = {}
+        self.reload()
+
+    @classmethod
+    def create(cls, project: Project, name: Value | None, kind: str, **info: Any) -> RunFolder:
+        path = _new_folder(project.results, name)
+        (path / "state").mkdir(exist_ok=True)
+        # The id names the run on nodes, where an earlier run of the same name may have left its folder.
+        basics = {"format": FORMAT, "kind": kind, "id": f"{path.name}-{os.urandom(4).hex()}"}
+        fresh = {"created": time.time(), "finished": False, "nodes": {}}
+        write_json(str(path / "state" / "run.json"), basics | fresh | info, durable=True)
+        run = cls(path)
+        run.make_latest()
+        return run
+
+    def reload(self) -> None:
+        info = read_json(str(self.state / "run.json"))
+        if not isinstance(info, dict) or "format" not in info:
+            raise InputError(f"{self.state / 'run.json'} is damaged")
+        if info["format"] > FORMAT:
+            raise InputError(f"the run {self.name} was made by a newer fabfleet. Upgrade this one.")
+        self.info = info
+
+    def update(self, **fields: Any) -> None:
+        write_json(str(self.state / "run.json"), self.info | fields, durable=True)
+        self.info |= fields
+
+    @property
+    def kind(self) -> str:
+        return str(self.info["kind"])
+
+    @property
+    def id(self) -> str:
+        return str(self.info["id"])
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.info["finished"])
+
+    def remember_nodes(self, nodes: Iterable[Node]) -> None:
+        """Call it before a node is given work, so that the node is found even if hosts.yaml drops it."""
+        # Without `env`, which may hold secrets, since run folders get shared.
+        known = self.info["nodes"] | {node.alias: node.as_json() | {"env": {}} for node in nodes}
+        if known != self.info["nodes"]:
+            self.update(nodes=known)
+
+    def nodes(self, inventory: Inventory) -> list[Node]:
+        """The nodes that the run has used, reached as hosts.yaml says today, in the workdir they had then."""
+        return [
+            self.as_used(inventory.nodes.get(alias) or Node(**used))
+            for alias, used in self.info["nodes"].items()
+        ]
+
+    def as_used(self, node: Node) -> Node:
+        return Node(
+            **node.as_json() | {"workdir": self.info["nodes"].get(node.alias, node.as_json())["workdir"]}
+        )
+
+    def make_latest(self) -> None:
+        draft = self.path.parent / f".{LATEST}-{os.urandom(4).hex()}"
+        with contextlib.suppress(OSError):  # a disk without links, or the user's own folder of that name
+            draft.symlink_to(self.name)
+            draft.replace(self.path.parent / LATEST)
+        remove_file(str(draft))
+
+    @contextlib.contextmanager
+    def controlled(self, patience: float = 0) -> Iterator[None]:
+        """Makes this process the run's only controller. The lock ends with the process, however that ends."""
+        fd = os.open(self.state / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            deadline = time.monotonic() + patience
+            while not _try_lock(fd):
+                if time.monotonic() >= deadline:
+                    holder = os.pread(fd, 20, 0).decode().strip()
+                    raise RunBusyError(
+                        f"another controller (process {holder}) is attached to the run {self.name}"
+                    )
+                time.sleep(0.05)
+            with contextlib.suppress(OSError):  # a full disk must not keep anyone from stopping the run
+                os.pwrite(fd, f"{os.getpid():<20}".encode(), 0)
+            self.reload()
+            yield
+        finally:
+            os.close(fd)
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_run(path: Path) -> bool:
+    return (path / "state" / "run.json").is_file()
+
+
+def run_name(name: Value) -> str:
+    if not re.fullmatch(r"\w[\w.+=@ -]{0,99}", name.text()) or name.text() == LATEST:
+        raise name.error(
+            f"'{name.text()}' cannot name a run. Use letters, digits and . _ -, and not '{LATEST}'."
+        )
+    return name.text()
+
+
+def _new_folder(results: Path, name: Value | None) -> Path:
+    stem = run_name(name) if name else time.strftime("%Y-%m-%d_%H%M%S")
+    results.mkdir(parents=True, exist_ok=True)
+    for attempt in range(1, 10_000):
+        path = results / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir()
+            return path
+        except FileExistsError:
+            if name and is_run(path):
+                raise name.error(
+                    f"the run '{stem}' exists already. Choose another name, or resume it."
+                ) from None
+            if name and set(os.listdir(path)) - {"state"}:
+                raise name.error(f"the folder {path} exists already. Choose another name.") from None
+            if name:  # left by a controller that was killed while it made the folder
+                return path
+    raise FleetError(f"cannot find a free name in {results}")
+
+
+def list_runs(project: Project) -> list[RunFolder]:
+    """Oldest first. A folder that cannot be opened says why when it is asked for by name."""
+    runs = []
+    for path in project.results.iterdir() if project.results.is_dir() else ():
+        if path.name != LATEST and is_run(path):
+            with contextlib.suppress(InputError):
+                runs.append(RunFolder(path))
+    return sorted(runs, key=lambda run: float(run.info["created"]))
+
+
+def find_run(
+    project: Project, name: Value | None, ask: Callable[[list[str]], str] | None = None
+) -> RunFolder:
+    if name and name.text() != LATEST:
+        path = project.results / Path(name.text()).name
+        if not is_run(path):
+            names = [run.name for run in list_runs(project)]
+            raise name.error(f"there is no run '{name.text()}'. {suggest(name.text(), names)}")
+        return RunFolder(path.resolve() if path.name == LATEST else path)
+    runs = list_runs(project)
+    if not runs:
+        raise InputError(f"there is no run in {project.results} yet")
+    unfinished = [] if name else [run for run in runs if not run.finished]
+    if len(unfinished) == 1:
+        return unfinished[0]
+    if unfinished and ask:
+        return find_run(project, Value(ask([run.name for run in unfinished]), "--run"))
+    return runs[-1]

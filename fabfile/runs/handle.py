@@ -1,0 +1,50 @@
+"""What `status`, `runs`, `collect`, `logs`, `stop` and `clean` ask of a run, whatever its kind."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..cluster.helper import Helper
+from ..cluster.inventory import Inventory
+from ..errors import Say
+from .folder import RunFolder
+
+
+@dataclass
+class Counts:
+    total: int = 0
+    ok: int = 0
+    failed: int = 0
+    running: int = 0
+    queued: int = 0
+
+
+class RunHandle:
+    """As it stands, a run that keeps nothing on nodes. Methods return the failures of nodes, by alias."""
+
+    def __init__(self, run: RunFolder, inventory: Inventory, say: Say) -> None:
+        self.run = run
+        self.inventory = inventory
+        self.say = say
+
+    def probe(self, helper: Helper) -> None:
+        """Notes, for `counts`, how far one of the run's nodes is. Called from a thread for each node."""
+
+    def probe_scheduler(self) -> None:
+        """The same for a run that is in the hands of Slurm or Dask."""
+
+    def counts(self) -> Counts:
+        """From the run's folder and from the probes so far. Contacts no node."""
+        return Counts(**self.run.info.get("counts", {}))
+
+    def collect(self) -> dict[str, str]:
+        return {}
+
+    def stop(self) -> dict[str, str]:
+        return {}
+
+    def clean(self, force: bool) -> dict[str, str]:
+        return {}
+
+    def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
+        """Pieces of logs, each with the name of the cell or process that wrote it."""
+        return iter(())

@@ -1,0 +1,1 @@
+"""Sweeps: cells, their costs, the plan, the engines that run them, and results."""

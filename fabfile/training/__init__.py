@@ -1,0 +1,1 @@
+"""Distributed jobs: roles, rendezvous variables and MPI."""

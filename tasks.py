@@ -1,0 +1,5 @@
+"""The collection, for `inv`."""
+
+from fabfile import ns
+
+__all__ = ["ns"]

@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import settings
+
+from support.fleet import Fleet
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _fleet(folder, **how):
+    fleet = Fleet(folder, **how)
+    try:
+        yield fleet
+        # Every test, whatever it is about, shows that nothing is left running.
+        fleet.assert_no_processes()
+    finally:
+        fleet.close()
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    """An empty project, whose nodes will be sshd servers on loopback."""
+    yield from _fleet(tmp_path)
+
+
+@pytest.fixture
+def lan(tmp_path):
+    """An empty project, whose nodes will be sshd servers in network namespaces."""
+    yield from _fleet(tmp_path, namespaces=True)

@@ -1,0 +1,47 @@
+"""Finds the processes of one test, by a variable that everything it starts inherits."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+VARIABLE = "FABFLEET_TEST"
+
+
+def _read(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def started_by(token):
+    """Command lines by pid."""
+    entry = f"{VARIABLE}={token}".encode()
+    return {
+        int(pid): _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+        for pid in os.listdir("/proc")
+        if pid.isdigit() and entry in _read(pid, "environ").split(b"\0")
+    }
+
+
+def is_alive(pid):
+    return _read(pid, "stat").rpartition(b")")[2].split()[:1] not in ([], [b"Z"])
+
+
+def descendants(pid):
+    parents = {
+        int(name): int(fields[1])
+        for name in os.listdir("/proc")
+        if name.isdigit() and (fields := _read(name, "stat").rpartition(b")")[2].split())
+    }
+    found = [pid]
+    for ancestor in found:
+        found += [child for child, parent in parents.items() if parent == ancestor]
+    return found[1:]
+
+
+def kill(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
