@@ -35,7 +35,8 @@ def html_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
         cells = (f"<{tag}{kind}>{text(value)}</{tag}>" for kind, value in zip(classes, values, strict=True))
         return f"<tr>{''.join(cells)}</tr>\n"
 
-    return f'<div class="scroll"><table>{line("th", headers)}{"".join(line("td", r) for r in rows)}</table></div>'
+    lines = [line("th", headers), *(line("td", row) for row in rows)]
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
 def page(title: str, sections: Iterable[str]) -> str:

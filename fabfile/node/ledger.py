@@ -23,9 +23,10 @@ _BLOCK = 4096
 
 
 class Ledger:
-    def __init__(self, alias: str) -> None:
+    def __init__(self, alias: str, base: str | None = None) -> None:
         # /var/tmp is cleaned less eagerly than /tmp.
-        base = os.environ.get("FABFLEET_TMP") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp")
+        usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
+        base = base or os.environ.get("FABFLEET_TMP") or usual
         home = zlib.crc32(os.fsencode(os.path.expanduser("~")))
         mine = private_folder(os.path.join(base, f"fabfleet-{os.getuid()}"))
         self.folder = private_folder(os.path.join(mine, f"ledger-{safe_name(alias)}-{home:08x}"))

@@ -188,23 +188,34 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
+class Ending:
+    """Asks a family to end, and kills what is left of it after `grace`. It never waits."""
+
+    def __init__(self, leaders: Iterable[int], mark: str | None, grace: float = GRACE) -> None:
+        self._leaders = list(leaders)
+        self._mark = mark
+        self._kill_at = time.monotonic() + grace
+        members = family(self._leaders, mark)
+        # Remembered, since a child is no longer found through a parent that has ended.
+        self._known = [identify(pid) for pid in members]
+        self._over = not members
+        send(members, signal.SIGTERM)
+
+    def is_over(self) -> bool:
+        if not self._over:
+            self._known = [identity for identity in self._known if is_alive(identity)]
+            members = family([*self._leaders, *(identity[0] for identity in self._known)], self._mark)
+            overdue = time.monotonic() - self._kill_at
+            if overdue >= 0:
+                send(members, signal.SIGKILL)
+            self._over = not members or overdue > 10  # a process stuck in the kernel outlasts any signal
+        return self._over
+
+
 def end_family(leaders: Iterable[int], mark: str | None, grace: float = GRACE) -> None:
-    """Asks the family to end, kills what is left after `grace`, and returns once it has gone."""
-    leaders = list(leaders)
-    members = family(leaders, mark)
-    if not members:
-        return
-    # Remembered, since a child is no longer found through a parent that has ended.
-    known = [identify(pid) for pid in members]
-    send(members, signal.SIGTERM)
-    kill_at = time.monotonic() + grace
+    """Returns once the family has gone."""
+    ending = Ending(leaders, mark, grace)
     pause = 0.002
-    while time.monotonic() < kill_at + 10:  # a process stuck in the kernel outlasts any signal
+    while not ending.is_over():
         time.sleep(pause)
         pause = min(0.05, pause * 2)
-        known = [identity for identity in known if is_alive(identity)]
-        members = family([*leaders, *(identity[0] for identity in known)], mark)
-        if not members:
-            return
-        if time.monotonic() >= kill_at:
-            send(members, signal.SIGKILL)
