@@ -1,0 +1,146 @@
+"""Finds out whether rentals' host keys are known, and records new ones with the user's consent.
+
+OpenSSH itself fetches and judges each key, so jump hosts, aliases, hashed names and authorities all count.
+"""
+
+import base64
+import hashlib
+import os
+import random
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..cluster import ssh
+from ..cluster.channel import Channel
+from ..cluster.group import in_parallel
+from ..cluster.inventory import SshSettings
+from ..cluster.node import Node
+from ..errors import NodeError, UnreachableError
+
+Consent = Callable[[list[tuple[Node, str]]], str | None]
+"""Is shown each node with its new key's fingerprint. Returns why they are not accepted, if they are not."""
+
+# These come first on ssh's command line, and so win over the user's config.
+_STRICT = (
+    "StrictHostKeyChecking=yes",
+    "NoHostAuthenticationForLocalhost=no",
+    "ForwardAgent=no",
+    "IdentitiesOnly=yes",
+    "ControlPath=none",  # a master of the user's own would have none of these
+    "LogLevel=ERROR",
+)
+_OWN_FILE = "~/.fabfleet/known_hosts"
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    settings: SshSettings
+    file: str
+    new_lines: list[str]
+
+
+def check_host_keys(
+    nodes: list[Node], settings: SshSettings, consent: Consent
+) -> dict[str, SshSettings | NodeError]:
+    """By alias, settings under which only the known key is accepted, or why there is to be no login."""
+    strict = replace(settings, multiplex=False, options=(*_STRICT, *settings.options))
+    sightings = in_parallel(nodes, lambda node: _look_at(node, strict))
+    new = [(node, seen) for node, seen in sightings if isinstance(seen, _Sighting) and seen.new_lines]
+    outcomes = {
+        node.alias: seen.settings if isinstance(seen, _Sighting) else seen for node, seen in sightings
+    }
+    objection = consent([(node, _fingerprint(seen.new_lines[0])) for node, seen in new]) if new else None
+    for node, seen in new:
+        if objection:
+            outcomes[node.alias] = NodeError(objection)
+        else:
+            _record(Path(seen.file), seen.new_lines)
+    return outcomes
+
+
+def _look_at(node: Node, settings: SshSettings) -> _Sighting:
+    files = _known_hosts_files(node, settings)
+    if not files:  # the user's config forgets every key, so a changed one could not be told
+        files = [os.path.expanduser(_OWN_FILE)]
+        settings = _with_options(settings, _files_option(files))
+    give_up = time.monotonic() + settings.connect_timeout
+    with tempfile.NamedTemporaryFile("r") as scratch:
+        # ssh adds an unknown key to the first file. With no way to log in, it gets no further.
+        probing = _with_options(
+            settings,
+            "StrictHostKeyChecking=accept-new",
+            "PreferredAuthentications=none",
+            "UpdateHostKeys=no",
+            _files_option([scratch.name, *files]),
+        )
+        while ssh.was_turned_away(errors := _knock(node, probing)) and time.monotonic() < give_up:
+            time.sleep(random.uniform(0.1, 0.5))
+        new_lines = scratch.read().splitlines()
+    if "REVOKED HOST KEY" in errors:
+        raise NodeError("its host key is marked as revoked, and is refused")
+    if "Host key verification failed" in errors and "has changed" in errors.lower():
+        raise NodeError(_changed(errors))
+    if errors.strip() and "Permission denied (" not in errors and not new_lines:
+        raise UnreachableError(ssh.explain(errors, node, settings))
+    return _Sighting(settings, files[0], new_lines)
+
+
+def _with_options(settings: SshSettings, *options: str) -> SshSettings:
+    return replace(settings, options=(*options, *settings.options))
+
+
+def _files_option(files: list[str]) -> str:
+    escaped = (re.sub(r'["\\]', r"\\\g<0>", file).replace("%", "%%") for file in files)
+    return "UserKnownHostsFile=" + " ".join(f'"{file}"' for file in escaped)
+
+
+def _known_hosts_files(node: Node, settings: SshSettings) -> list[str]:
+    argv = [*ssh.ssh_options(node, settings), "-G", node.host]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        raise NodeError(f"ssh does not accept its settings: {done.stderr.decode(errors='replace').strip()}")
+    line = re.search(r"(?m)^userknownhostsfile (.*)$", os.fsdecode(done.stdout))
+    # ssh prints the paths unquoted, so a space parts them only where another path begins.
+    files = re.split(r" (?=[/~])", line[1]) if line else []
+    return [os.path.expanduser(file) for file in files if file not in ("none", os.devnull)]
+
+
+def _knock(node: Node, settings: SshSettings) -> str:
+    """What ssh complains of."""
+    channel = Channel([*ssh.ssh_options(node, settings), node.host, "echo"])
+    try:
+        was_let_in = channel.read(2 * settings.connect_timeout + 5)  # some servers ask for no key
+        return "" if was_let_in else channel.errors()
+    except TimeoutError:
+        return "timed out"
+    finally:
+        channel.close(0)
+
+
+def _changed(errors: str) -> str:
+    offered = re.search(r"SHA256:[\w+/]+", errors)
+    old = re.search(r"Offending .*?key.*? in (.*):(\d+)", errors)
+    return (
+        f"its host key has changed{f' to {offered[0]}' if offered else ''}, and is refused. "
+        "Providers reuse addresses: if yours confirms that fingerprint, remove the old key "
+        + (f"(line {old[2]} of {old[1]})" if old else "with ssh-keygen -R")
+        + " and run this again."
+    )
+
+
+def _fingerprint(line: str) -> str:
+    _, kind, key = line.split()[:3]
+    digest = hashlib.sha256(base64.b64decode(key)).digest()
+    return f"SHA256:{base64.b64encode(digest).decode().rstrip('=')} ({kind})"
+
+
+def _record(path: Path, lines: list[str]) -> None:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        is_torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(("\n" if is_torn else "").encode() + "".join(f"{line}\n" for line in lines).encode())
