@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from support.fleet import Fleet
+from support.slurm import start_slurm  # noqa: F401 (a fixture)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -16,7 +16,7 @@ from .node import NODE_KEYS, Node, existing_file, read_node, split_destination, 
 
 FILE_NAME = "hosts.yaml"
 _KEYS = ("defaults", "nodes", "ssh", "project", "sweep", "bench", "bootstrap", "slurm")
-_SSH_KEYS = ("config", "identity", "connect_timeout", "persist", "multiplex")
+_SSH_KEYS = ("config", "identity", "connect_timeout", "persist", "multiplex", "forward_agent")
 _PROJECT_KEYS = ("root", "name", "exclude", "include", "setup", "env", "local_python")
 
 
@@ -148,6 +148,7 @@ class Inventory:
             connect_timeout=keys.read("connect_timeout", Value.seconds, SshSettings.connect_timeout),
             persist=keys.read("persist", lambda value: value.seconds(allow_zero=True), SshSettings.persist),
             multiplex=keys.read("multiplex", Value.switch, True),
+            options=() if keys.read("forward_agent", Value.switch, True) else ("ForwardAgent=no",),
         )
 
     def _read_project(self, keys: Section) -> Project:
