@@ -24,6 +24,11 @@ class NodeError(FleetError):
 class UnreachableError(NodeError):
     """The login failed, or the connection was lost."""
 
+    def __init__(self, cause: str, *, is_refusal: bool = False) -> None:
+        super().__init__(cause)
+        self.is_refusal = is_refusal
+        """A key was refused, by either side, so trying again will not help."""
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or lists them if none is near."""

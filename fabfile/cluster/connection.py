@@ -112,7 +112,8 @@ class NodeConnection(fabric.Connection):  # type: ignore[misc]
             errors = channel.errors()
             channel.close(0)
             if not ssh.was_turned_away(errors) or time.monotonic() > give_up:
-                raise UnreachableError(ssh.explain(errors, self.node, self.settings))
+                cause = ssh.explain(errors, self.node, self.settings)
+                raise UnreachableError(cause, is_refusal=ssh.is_refusal(errors))
             time.sleep(random.uniform(0.1, 0.5))
 
     def run(

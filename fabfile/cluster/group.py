@@ -26,7 +26,7 @@ class NodeGroup(fabric.Group):  # type: ignore[misc]
         super().__init__()
         self.extend(NodeConnection(node, settings or SshSettings()) for node in nodes)
         if len(self) > 32:
-            _allow_more_files()
+            allow_more_files()
 
     def each(self, work: Callable[[NodeConnection], R]) -> dict[str, R | NodeError]:
         """Does `work` on all nodes at once. By alias, what it returned or how that node failed."""
@@ -86,7 +86,7 @@ def successes(outcomes: dict[str, R | NodeError]) -> dict[str, R]:
     return {alias: outcome for alias, outcome in outcomes.items() if not isinstance(outcome, NodeError)}
 
 
-def _allow_more_files() -> None:
+def allow_more_files() -> None:
     """A channel holds three files, and macOS starts a process with room for 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (_FILES_WANTED, 10240, hard):

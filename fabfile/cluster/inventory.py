@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..config.loader import load_yaml
 from ..config.placeholders import NODE_NAMES, Command, compile_command
@@ -84,6 +85,12 @@ class Inventory:
         if not chosen:
             raise expression.error("names no node")
         return list(chosen.values())
+
+    def chosen(self, choice: Mapping[str, Any]) -> list[Node]:
+        """By what `--nodes` or `-H` said: `nodes`, and whether `strangers` are allowed."""
+        expression, strangers = choice.get("nodes"), bool(choice.get("strangers"))
+        origin = None if expression is None else Value(expression, "-H" if strangers else "--nodes")
+        return self.select(origin, strangers=strangers)
 
     def _matching(self, term: str, origin: Value, strangers: bool) -> list[Node]:
         if term.startswith("@"):

@@ -97,3 +97,7 @@ def was_turned_away(stderr: str) -> bool:
     """Whether a busy sshd (a jump host, say) dropped the login before it began."""
     dropped = "exchange_identification" in stderr or "Connection reset" in stderr
     return dropped and not any(sign in stderr for sign, _ in _CAUSES)
+
+
+def is_refusal(stderr: str) -> bool:
+    return any(sign in stderr for sign in ("Host key verification", "Permission denied (", "Too many auth"))

@@ -55,13 +55,19 @@ class Flags(Section):
     def names_nodes(self) -> bool:
         return bool(self._hosts) or "nodes" in self
 
-    @functools.cached_property
-    def nodes(self) -> list[Node]:
+    @property
+    def node_choice(self) -> dict[str, Any]:
+        """As it can be stored, to choose again from a later hosts.yaml."""
         if self._hosts and "nodes" in self:
             raise InputError("-H and --nodes mean the same: give only one of them")
-        if self._hosts:
-            return self.inventory.select(Value(",".join(self._hosts), "-H"), strangers=True)
-        return self.inventory.select(self.get("nodes"))
+        return {
+            "nodes": ",".join(self._hosts) or self.optional("nodes", Value.text),
+            "strangers": bool(self._hosts),
+        }
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return self.inventory.chosen(self.node_choice)
 
     def command(self, known: Collection[str]) -> Command:
         """From --cmd, with these placeholders, or from the words after `--`, with none."""
@@ -69,11 +75,15 @@ class Flags(Section):
             raise InputError("give the command with --cmd or after --, not both")
         return literal_command(self.words) if self.words else compile_command(self.required("cmd"), known)
 
-    def existing_run(self, *, ask: bool = False) -> RunFolder:
+    def existing_run(
+        self, *, ask: bool = False, kinds: Collection[str] = (), stopped_too: bool = False
+    ) -> RunFolder:
         """With `ask`, several unfinished runs are a question, not a reason to take the latest."""
         from ..runs.folder import find_run
 
-        return find_run(self.inventory.project, self.get("run"), _ask_which if ask else None)
+        return find_run(
+            self.inventory.project, self.get("run"), _ask_which if ask else None, kinds, stopped_too
+        )
 
     def answer(self, document: Any, text: str) -> None:
         """Prints the task's result: the document under `--json`, else the text."""

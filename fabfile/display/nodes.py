@@ -33,3 +33,9 @@ def _node_row(node: dict[str, Any]) -> list[Any]:
 def run_table(runs: list[dict[str, Any]]) -> str:
     columns = ["run", "kind", "state", *RUN_COUNTS]
     return table(columns, ([run[column] for column in columns] for run in runs))
+
+
+def tally(run: dict[str, Any]) -> str:
+    others = {"failed": run["failed"], "running": run["running"], "not run yet": run["queued"]}
+    parts = [f"{run['ok']:,} of {run['total']:,} ok", *(f"{n:,} {what}" for what, n in others.items() if n)]
+    return f"{run['run']}: {', '.join(parts)}."

@@ -7,7 +7,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..cluster.inventory import Inventory, Project
 from ..cluster.node import Node
 from ..config.value import Value
 from ..errors import FleetError, InputError, suggest
-from ..node.files import read_json, remove_file, write_json
+from ..node.files import read_json, remove_file, remove_tree, write_json
 
 FORMAT = 1
 LATEST = "latest"
@@ -147,6 +147,9 @@ def _new_folder(results: Path, name: Value | None) -> Path:
             path.mkdir()
             return path
         except FileExistsError:
+            if name and is_run(path) and RunFolder(path).info.get("state") == "planned":
+                remove_tree(str(path / "state"))  # it has run nothing
+                return path
             if name and is_run(path):
                 raise name.error(
                     f"the run '{stem}' exists already. Choose another name, or resume it."
@@ -169,20 +172,35 @@ def list_runs(project: Project) -> list[RunFolder]:
 
 
 def find_run(
-    project: Project, name: Value | None, ask: Callable[[list[str]], str] | None = None
+    project: Project,
+    name: Value | None,
+    ask: Callable[[list[str]], str] | None = None,
+    kinds: Collection[str] = (),
+    stopped_too: bool = False,
 ) -> RunFolder:
+    """By name; else the only unfinished run of these `kinds`; else the one asked for, or the latest."""
     if name and name.text() != LATEST:
         path = project.results / Path(name.text()).name
         if not is_run(path):
             names = [run.name for run in list_runs(project)]
             raise name.error(f"there is no run '{name.text()}'. {suggest(name.text(), names)}")
-        return RunFolder(path.resolve() if path.name == LATEST else path)
-    runs = list_runs(project)
+        run = RunFolder(path.resolve() if path.name == LATEST else path)
+        if kinds and run.kind not in kinds:
+            raise name.error(
+                f"{run.name} is a {run.kind} run, and this task is for {' and '.join(kinds)} runs"
+            )
+        return run
+    runs = [run for run in list_runs(project) if not kinds or run.kind in kinds]
     if not runs:
-        raise InputError(f"there is no run in {project.results} yet")
-    unfinished = [] if name else [run for run in runs if not run.finished]
-    if len(unfinished) == 1:
+        raise InputError(
+            f"there is no {' or '.join(kinds) + ' ' if kinds else ''}run in {project.results} yet"
+        )
+    unfinished = [
+        run for run in runs if not run.finished or (stopped_too and run.info.get("state") == "stopped")
+    ]
+    if len(unfinished) == 1 and not name:
         return unfinished[0]
-    if unfinished and ask:
-        return find_run(project, Value(ask([run.name for run in unfinished]), "--run"))
-    return runs[-1]
+    if unfinished and ask and not name:
+        return find_run(project, Value(ask([run.name for run in unfinished]), "--run"), kinds=kinds)
+    linked = (project.results / LATEST).resolve().name
+    return next((run for run in runs if run.name == linked), runs[-1])

@@ -1,0 +1,101 @@
+"""A controller's time with a sweep: attach, drive, keep the result files fresh, and close the books."""
+
+import errno
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from ..cluster.sync import Sync
+from ..errors import FleetError
+from ..node.files import remove_tree
+from ..runs.handle import Counts
+from .engine import Engine, Progress
+from .results import publish
+from .store import Store
+
+Show = Callable[[Counts, Progress], None]
+
+
+@dataclass
+class Ending:
+    counts: Counts
+    failures: dict[str, str]
+    interrupted: bool = False
+
+
+class _Ticker:
+    """Does the chores that take longer the larger a run is only so often that they cost little."""
+
+    def __init__(self, store: Store, show: Show) -> None:
+        self._store = store
+        self._show = show
+        self._counts = store.counts()
+        self._counted = self._published = store.records.end
+        self._count_at = 0.0
+        self._publish_at = time.monotonic() + 3
+
+    def __call__(self, progress: Progress) -> None:
+        store, began = self._store, time.monotonic()
+        if began >= self._count_at and store.records.end != self._counted:
+            self._counted, self._counts = store.records.end, store.counts()
+            self._count_at = began + 50 * (time.monotonic() - began)
+        left = self._counts.total - self._counts.ok - self._counts.failed
+        self._counts.running = min(left, progress.running)
+        self._counts.queued = left - self._counts.running
+        self._show(self._counts, progress)
+        if began >= self._publish_at and store.records.end != self._published:
+            self._published = store.records.end
+            store.save_cursors()
+            publish(store)
+            self._publish_at = time.monotonic() + max(3, 50 * (time.monotonic() - began))
+
+
+def attend(
+    store: Store, engine: Engine, sync: Sync | None, show: Show, *, detach: bool, owns: bool
+) -> Ending:
+    """Call it under the run's lock. Ctrl-C stops the cells if this controller `owns` them."""
+    interrupted = False
+    failures: dict[str, str] = {}
+    try:
+        try:
+            if not store.is_stopped:
+                failures = engine.drive(store, sync, _Ticker(store, show), detach=detach)
+        except KeyboardInterrupt:
+            interrupted = True
+            if owns:
+                engine.say("Stopping the run's cells. What has finished is kept.")
+                store.mark_stopped()
+        if store.is_stopped:
+            failures = engine.stop(store)
+            failures = engine.collect(store) | failures
+        return Ending(close_books(store, failures), failures, interrupted)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise FleetError(
+            f"the disk of {store.run.path} is full. The nodes keep their results. "
+            f"Make room, then: watch --run {store.run.name}"
+        ) from None
+
+
+def close_books(store: Store, failures: dict[str, str]) -> Counts:
+    """Brings the result files and run.json up to date with the records."""
+    run = store.run
+    size = (run.state / "records.jsonl").stat().st_size if (run.state / "records.jsonl").exists() else 0
+    if run.info.get("published") == [store.round, size]:
+        counts = Counts(**run.info["counts"])
+    else:
+        store.save_cursors()
+        publish(store)
+        counts = store.counts()
+    is_complete = store.round > 0 and not counts.queued
+    is_stopped = store.is_stopped and not failures and not is_complete
+    state = "stopped" if is_stopped else run.info.get("state") if not is_complete else None
+    news = {"finished": is_complete or bool(state), "state": state, "counts": asdict(counts)}
+    news["published"] = [store.round, size]
+    if any(run.info.get(key) != value for key, value in news.items()):
+        run.update(**news)
+    if is_complete or is_stopped:
+        store.code_archive.unlink(missing_ok=True)
+    remove_tree(str(run.state / "incoming"))
+    return counts

@@ -1,0 +1,129 @@
+"""The parameters of a sweep file's cells: from `grid` and `cells`, or from the user's own function."""
+
+import itertools
+import json
+import math
+import pickle
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..cluster.inventory import Project
+from ..config.loader import load_foreign_yaml
+from ..config.value import Section, Value
+from .cells import MAX_CELLS
+
+Params = dict[str, Any]
+
+# It runs under the user's Python, which may have neither fabfleet nor PyYAML.
+_CALL = """
+import importlib.util, itertools, json, os, pickle, sys, traceback
+path, name, answer, limit = sys.argv[1:]
+del sys.argv[1:]
+sys.path[:1] = [os.path.dirname(path), os.getcwd()]
+document = pickle.load(sys.stdin.buffer)
+def plain(value):
+    if hasattr(value, "tolist"): return value.tolist()
+    if hasattr(value, "isoformat"): return value.isoformat()
+    if hasattr(value, "keys"): return dict(value)
+    if hasattr(value, "__fspath__"): return os.fspath(value)
+    raise TypeError("a parameter cannot be a " + type(value).__name__)
+try:
+    spec = importlib.util.spec_from_file_location(os.path.splitext(os.path.basename(path))[0], path)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    spec.loader.exec_module(module)
+    rows = getattr(module, name)(document)
+    if hasattr(rows, "__iter__") and not isinstance(rows, (str, dict)):
+        rows = list(itertools.islice(rows, int(limit) + 1))
+    text = json.dumps({"rows": rows}, default=plain)
+except BaseException as error:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+    where = " on line %d" % frames[-1].lineno if frames else ""
+    text = json.dumps({"error": "%s%s: %s" % (type(error).__name__, where, error)})
+with open(answer, "w") as file: file.write(text)
+"""
+
+
+def too_many(origin: Value) -> Exception:
+    return origin.error(f"makes more than the limit of {MAX_CELLS:,} cells in a run")
+
+
+def from_grid(keys: Section, room: int) -> list[Params]:
+    """`room` is how many more cells the run may have."""
+    shared = _params(keys.or_blank("params"))
+    axes = {name: _axis(value) for name, value in keys.or_blank("grid").entries().items()}
+    rows = [_params(row) for row in keys["cells"].items()] if "cells" in keys else [{}]
+    if not rows:
+        raise keys["cells"].error("is empty")
+    for row, origin in zip(rows, keys.or_blank("cells").items(), strict=False):
+        if both := sorted(row.keys() & axes.keys()):
+            raise origin.error(f"sets '{both[0]}', which the grid sets too")
+    if len(rows) * math.prod(map(len, axes.values())) > room:
+        raise too_many(keys.get("grid") or keys.or_blank("cells"))
+    return [
+        shared | row | dict(zip(axes, point, strict=True))
+        for row in rows
+        for point in itertools.product(*axes.values())
+    ]
+
+
+def _params(mapping: Value) -> Params:
+    return {name: value.plain() for name, value in mapping.entries().items()}
+
+
+def _axis(value: Value) -> Sequence[Any]:
+    points: Sequence[Any]
+    if isinstance(value.data, dict):
+        bounds = value.section(["range"]).required("range")
+        numbers = [item.integer(-(2**62), 2**62) for item in bounds.items()]
+        if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
+            raise bounds.error("expected a count, [start, stop] or [start, stop, step]")
+        points = range(*numbers)
+    else:
+        # A written null is a value. A dash with nothing after it is a blank entry.
+        items: Iterable[Value] = value.data if isinstance(value.data, list) else [value]
+        points = [item.plain() for item in items if item.data is not None or item.typed]
+    if not points:
+        raise value.error("has no values, so there would be no cells")
+    return points
+
+
+def from_function(keys: Section, path: Path, label: str, project: Project, room: int) -> list[Params]:
+    reference = keys["expand"]
+    file, _, function = reference.text().rpartition(":")
+    if not file or not function.isidentifier():
+        raise reference.error("expected path/to/file.py:function")
+    if not (project.root / file).is_file():
+        raise reference.error(f"there is no file {file} in the project")
+    document = pickle.dumps(load_foreign_yaml(path, label), protocol=4)
+    with tempfile.TemporaryDirectory() as scratch:
+        answer_file = Path(scratch, "answer.json")
+        argv = [
+            project.local_python,
+            "-c",
+            _CALL,
+            str(project.root / file),
+            function,
+            str(answer_file),
+            str(room),
+        ]
+        try:
+            done = subprocess.run(argv, input=document, stdout=2, cwd=project.root)
+        except OSError as error:
+            problem = f"cannot run {project.local_python} ({error.strerror}). Set project.local_python."
+            raise reference.error(problem) from None
+        if not answer_file.exists():
+            raise reference.error(f"{project.local_python} ended with status {done.returncode} on {label}")
+        answer = json.loads(answer_file.read_text())
+    if "error" in answer:
+        raise reference.error(f"{reference.text()} failed on {label}: {answer['error']}")
+    rows = answer["rows"]
+    if not isinstance(rows, list) or not rows or not all(isinstance(row, dict) for row in rows):
+        raise reference.error(f"must return a list of mappings, but for {label} gave {json.dumps(rows)[:60]}")
+    if len(rows) > room:
+        raise too_many(reference)
+    shared = _params(keys.or_blank("params"))
+    return [shared | row for row in rows]

@@ -1,0 +1,158 @@
+"""Reads sweep files into cells, and into what the nodes need to run them."""
+
+import functools
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..cluster.inventory import Inventory
+from ..cluster.node import read_tags
+from ..config.loader import load_yaml
+from ..config.placeholders import NODE_NAMES, compile_command, compile_text
+from ..config.value import Section, Value
+from ..node.command import fill_text
+from .cells import MAX_CELLS, Cell, Needs, canonical
+from .expansion import Params, from_function, from_grid
+from .formula import Formula
+
+_KEYS = (
+    *("command", "name", "cost", "params", "grid", "cells", "expand", "outputs"),
+    *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm"),
+)
+_KNOWN_EARLY = frozenset({"config", "cell", "seed"})
+_KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
+_MAX_NAME_PARTS = 6
+
+
+@dataclass
+class SweepFile:
+    """Its cells' names are still wishes, since they must be unique in the whole run."""
+
+    path: str
+    keys: Section
+    cells: list[Cell]
+    outputs: list[str]
+    recipe: dict[str, Any]
+    """How a pool runs its cells, with the `names` that the controller fills in."""
+
+
+def read_sweep_files(given: list[Value], inventory: Inventory) -> list[SweepFile]:
+    defaults = inventory.keys.or_blank("sweep").section(_KEYS)
+    files: dict[str, SweepFile] = {}
+    room = MAX_CELLS
+    for origin in given:
+        location = _locate(origin.text(), inventory)
+        path = inventory.project.relative(location) or str(location.resolve())
+        if path in files:
+            raise origin.error(f"{origin.text()} is given twice")
+        files[path] = _read(location, path, defaults, inventory, room)
+        room -= len(files[path].cells)
+    return list(files.values())
+
+
+def _locate(typed: str, inventory: Inventory) -> Path:
+    path, in_project = Path(typed).expanduser(), inventory.project.root / typed
+    return in_project if not path.exists() and in_project.exists() else path
+
+
+def _read(location: Path, path: str, defaults: Section, inventory: Inventory, room: int) -> SweepFile:
+    keys = defaults
+    if "expand" not in defaults:
+        document = load_yaml(location, path)
+        has_expand = "expand" in document.section(["expand"], others=True)
+        ours = [key for key in _KEYS if not has_expand or key not in ("grid", "cells")]
+        keys = document.section(ours, others=has_expand).over(defaults, merge=["env", "params", "slurm"])
+    command = keys.required("command")
+    if "expand" in keys:
+        rows = from_function(keys, location, path, inventory.project, room)
+    else:
+        rows = from_grid(keys, room)
+    params = {name for names in {tuple(row) for row in rows} for name in names}
+    recipe = _recipe(keys, command, params)
+    if "config" in set(recipe["names"]) - params and Path(path).is_absolute():
+        raise command.error(f"uses {{config}}, but {path} lies outside the project, so no node has it")
+    outputs = [_output(item) for item in keys.or_blank("outputs").items()]
+    cells = _cells(keys, path, rows, params, recipe["names"])
+    return SweepFile(path, keys, cells, outputs, recipe)
+
+
+def _output(value: Value) -> str:
+    if value.inner_path() in (".", "*", "**"):
+        raise value.error("name the files or folders that cells write, not the whole project")
+    return value.inner_path()
+
+
+def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, Any]:
+    known = params | _KNOWN_EARLY | _KNOWN_ON_THE_NODE | {"name"}
+    command = compile_command(command_text, known)
+    env = {name: compile_text(value, known) for name, value in keys.or_blank("env").variables().items()}
+    used = command.names.union(*(parts[1::2] for parts in env.values()))
+    return {
+        "command": command.spec,
+        "env": env,
+        "names": sorted(used - (_KNOWN_ON_THE_NODE - params)),
+        "needs_out": "out" in used,
+        "cwd": keys.read("cwd", Value.inner_path, "."),
+        "timeout": keys.optional("timeout", Value.seconds),
+        "retries": keys.read("retries", Value.integer, 0),
+        "has_cost": "cost" in keys,
+    }
+
+
+def _cells(keys: Section, path: str, rows: list[Params], params: set[str], used: list[str]) -> list[Cell]:
+    formulas = {key: Formula(keys[key], params) for key in ("cost", "slots", "gpus") if key in keys}
+    tags = tuple(sorted(read_tags(keys.or_blank("tags"))))
+    needs = functools.cache(lambda slots, gpus: Needs(slots, gpus, tags))
+    title = (
+        compile_text(keys["name"], params | _KNOWN_EARLY) if "name" in keys else _default_title(path, rows)
+    )
+    required = [(keys["command"], used), (keys.get("name"), title[1::2])]
+    occurrences: Counter[str] = Counter()
+    cells = []
+
+    def whole(key: str, row: Params, least: int) -> int:
+        number = formulas[key](row) if key in formulas else least
+        if number < least or number != int(number):
+            raise formulas[key].error(row, f"must be a whole number from {least} up, but is {number:g}")
+        return int(number)
+
+    for index, row in enumerate(rows):
+        key = canonical(row)
+        if len(row) < len(params) or "\\u0000" in key or "\\ud" in key:
+            for origin, names in required:
+                _check_values(origin, params.intersection(names), index, row)
+        cost = formulas["cost"](row) if "cost" in formulas else 1.0
+        cell = Cell(
+            path, index, row, occurrences[key], "", cost, needs(whole("slots", row, 1), whole("gpus", row, 0))
+        )
+        cell.name = fill_text(title, {name: cell.value(name) for name in title[1::2]})
+        occurrences[key] += 1
+        cells.append(cell)
+    return cells
+
+
+def _check_values(origin: Value | None, names: Collection[str], index: int, row: Params) -> None:
+    for name in sorted(names) if origin else ():
+        assert origin
+        if name not in row:
+            raise origin.error(
+                f"uses {{{name}}}, which cell {index} does not set. Give it a default in params."
+            )
+        if isinstance(row[name], str) and any(
+            char == "\0" or "\ud800" <= char <= "\udfff" for char in row[name]
+        ):
+            raise origin.error(f"{{{name}}} of cell {index} holds a character that no command can be given")
+
+
+def _default_title(path: str, rows: list[Params]) -> list[str]:
+    """The file's name with the parameters that vary, or with the index where those are many."""
+    varying = [name for name, first in rows[0].items() if any(row.get(name, first) != first for row in rows)]
+    if len(varying) > _MAX_NAME_PARTS or not all(name in row for name in varying for row in rows):
+        return [f"{Path(path).stem}_", "cell", ""]
+    title = [Path(path).stem]
+    for name in varying:
+        title[-1] += f"_{name}="
+        title += [name, ""]
+    return title

@@ -1,0 +1,120 @@
+"""A sweep, for the tasks that act on any kind of run."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from ..cluster.helper import Helper
+from ..cluster.inventory import Inventory
+from ..errors import InputError, Say, suggest
+from ..node.delivery import LOG_NAME
+from ..node.files import read_chunks
+from ..runs.folder import RunBusyError, RunFolder
+from ..runs.handle import Counts, RunHandle
+from .control import close_books
+from .engine import make_engine
+from .results import finished_cells
+from .store import Store
+
+_TAIL_BYTES = 4000
+"""How much of each log is shown when no one cell is asked for."""
+
+
+class SweepHandle(RunHandle):
+    def __init__(self, run: RunFolder, inventory: Inventory, say: Say) -> None:
+        super().__init__(run, inventory, say)
+        self.store = Store(run)
+        self._engine = make_engine(inventory, self.store.header["engine"], say)
+        self._collected: Counts | None = None
+
+    def probe(self, helper: Helper) -> None:
+        self._engine.probe_node(self.store, helper)
+
+    def probe_scheduler(self) -> None:
+        self._engine.probe_scheduler(self.store)
+
+    def counts(self) -> Counts:
+        if self.run.finished and "counts" in self.run.info:
+            return super().counts()
+        if self._collected:
+            left = self._collected.queued
+            running = min(left, self._engine.running)
+            return Counts(
+                self._collected.total, self._collected.ok, self._collected.failed, running, left - running
+            )
+        return self.store.counts(self._engine.uncollected, self._engine.running)
+
+    def collect(self) -> dict[str, str]:
+        try:
+            return self._collect()
+        except RunBusyError as error:
+            self.say(f"Nothing to do: {error}, and collects as cells finish.")
+            return {}
+
+    def _collect(self, patience: float = 0, earlier: dict[str, str] | None = None) -> dict[str, str]:
+        with self.run.controlled(patience):
+            self.store = Store(self.run)
+            failures = self._engine.collect(self.store) | (earlier or {})
+            self._collected = close_books(self.store, failures)
+        return failures
+
+    def stop(self) -> dict[str, str]:
+        self.store.mark_stopped()
+        failures = self._engine.stop(self.store)
+        # An attached controller sees the mark, collects and leaves.
+        with contextlib.suppress(RunBusyError):
+            failures = self._collect(30, failures)
+        return failures
+
+    def clean(self, force: bool) -> dict[str, str]:
+        with self.run.controlled():
+            self.store = Store(self.run)
+            os.sync()  # the nodes' copies are all that stands between a power cut here and a lost result
+            return self._engine.clean(self.store, force)
+
+    def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
+        cells = self.store.cells
+        number = None if name is None else next((n for n, cell in enumerate(cells) if cell.name == name), -1)
+        if name and number == -1:
+            raise InputError(
+                f"--cell: the run has no cell '{name}'. {suggest(name, [c.name for c in cells[:5000]])}"
+            )
+        most = None if name else _TAIL_BYTES
+        shown: set[str] = set()
+        self._refresh()
+        yield from self._collected_logs(number, failed, most, shown)
+        if failed or self.run.finished or (number is not None and not self.store.is_open(number)):
+            return
+        for cell, attempt, data in self._engine.live_logs(self.store, number, most, follow):
+            shown.add(attempt)
+            yield cells[cell].name, data
+        # What ended between our two looks.
+        self._refresh()
+        yield from self._collected_logs(number, failed, most, shown)
+
+    def _refresh(self) -> None:
+        try:
+            for alias, failure in self._collect().items():
+                self.say(f"{alias}: {failure}")
+        except RunBusyError:
+            self.store = Store(self.run)
+
+    def _collected_logs(
+        self, number: int | None, failed: bool, most: int | None, shown: set[str]
+    ) -> Iterator[tuple[str, bytes]]:
+        for cell in finished_cells(self.store):
+            verdict, path = self.store.records.verdicts[cell], self.store.cell_folder(cell) / LOG_NAME
+            if number not in (None, cell) or (failed and verdict.status == "ok") or verdict.id in shown:
+                continue
+            shown.add(verdict.id)
+            name = self.store.cells[cell].name
+            if not path.exists():
+                yield (
+                    name,
+                    b"" if verdict.status == "ok" else f"({verdict.status}, with no output)\n".encode(),
+                )
+                continue
+            skipped = max(0, path.stat().st_size - most) if most else 0
+            if skipped:
+                yield name, f"({skipped:,} bytes come before this; --cell shows all)\n".encode()
+            yield from ((name, chunk) for chunk in read_chunks(str(path), skipped))

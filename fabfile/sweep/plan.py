@@ -1,0 +1,126 @@
+"""Shares cells out among nodes, so that the last one ends early. No I/O."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from .cells import Cell, Needs
+
+Shares = dict[str, list[int]]
+"""By alias, the numbers of a node's cells, costliest first."""
+
+
+@dataclass
+class Capacity:
+    alias: str
+    slots: int
+    gpus: int = 0
+    tags: frozenset[str] = frozenset()
+    speed: float = 1.0
+    busy_until: float = 0.0
+    """In cost per unit of speed, like every time here."""
+    _lanes: dict[Needs, int] = field(default_factory=dict, init=False, repr=False)
+
+    def lanes(self, needs: Needs) -> int:
+        """How many such cells it can run at once; 0 if they do not fit."""
+        if needs not in self._lanes:
+            by_gpus = self.gpus // needs.gpus if needs.gpus else self.slots
+            fits = self.tags.issuperset(needs.tags)
+            self._lanes[needs] = min(self.slots // needs.slots, by_gpus) if fits else 0
+        return self._lanes[needs]
+
+
+class _Timeline:
+    """When each of a node's slots comes free."""
+
+    def __init__(self, node: Capacity) -> None:
+        self.node = node
+        self.free = [node.busy_until] * node.slots
+
+    def _width(self, needs: Needs) -> int:
+        return max(needs.slots, self.node.slots // self.node.lanes(needs)) if needs.gpus else needs.slots
+
+    def next_start(self, needs: Needs) -> float:
+        width = self._width(needs)
+        return self.free[0] if width == 1 else heapq.nsmallest(width, self.free)[-1]
+
+    def add(self, cell: Cell) -> None:
+        width = self._width(cell.needs)
+        for _ in range(width - 1):
+            heapq.heappop(self.free)
+        end = self.free[0] + _weight(cell) / self.node.speed
+        heapq.heapreplace(self.free, end)
+        for _ in range(width - 1):
+            heapq.heappush(self.free, end)
+
+
+def _weight(cell: Cell) -> float:
+    """Cells that cost nothing are still spread out."""
+    return cell.cost or 1e-9
+
+
+def predicted_finish(cells: Sequence[Cell], share: Iterable[int], node: Capacity) -> float:
+    timeline = _Timeline(node)
+    for number in share:
+        timeline.add(cells[number])
+    return max(timeline.free)
+
+
+def plan(cells: Sequence[Cell], numbers: Iterable[int], nodes: Sequence[Capacity]) -> Shares:
+    """The better of two greedy plans. Cells that fit no node are left out."""
+    numbers = sorted(numbers, key=lambda number: -cells[number].cost)
+    kinds = {cells[number].needs for number in numbers}
+    fitting = {needs: [node for node in nodes if node.lanes(needs)] for needs in kinds}
+    numbers = [number for number in numbers if fitting[cells[number].needs]]
+    plans = [_earliest_finish(cells, numbers, nodes, fitting), least_load(cells, numbers, nodes)]
+    return min(plans, key=lambda shares: finish_of(cells, shares, nodes))
+
+
+def finish_of(cells: Sequence[Cell], shares: Shares, nodes: Sequence[Capacity]) -> float:
+    return max((predicted_finish(cells, shares[node.alias], node) for node in nodes), default=0)
+
+
+def _earliest_finish(
+    cells: Sequence[Cell], numbers: list[int], nodes: Sequence[Capacity], fitting: dict[Needs, list[Capacity]]
+) -> Shares:
+    """Each cell goes where it would end first. Only the next free node of each speed is looked at."""
+    shares: Shares = {node.alias: [] for node in nodes}
+    timelines = {node.alias: _Timeline(node) for node in nodes}
+    classes: dict[Needs, list[list[tuple[float, float, int, _Timeline]]]] = {}
+    for needs, candidates in fitting.items():
+        by_speed: dict[int, list[tuple[float, float, int, _Timeline]]] = {}
+        for position, node in enumerate(candidates):
+            entry = node.busy_until, -node.speed, position, timelines[node.alias]
+            heapq.heappush(by_speed.setdefault(round(math.log(node.speed, 1.05)), []), entry)
+        classes[needs] = list(by_speed.values())
+    is_mixed = len(classes) > 1
+    for number in numbers:
+        cell = cells[number]
+        heaps, weight = classes[cell.needs], _weight(cell)
+        for heap in heaps if is_mixed else ():  # cells of another kind may have moved its first node on
+            while (start := heap[0][3].next_start(cell.needs)) > heap[0][0]:
+                heapq.heapreplace(heap, (start, *heap[0][1:]))
+        best = min(heaps, key=lambda heap: heap[0][0] - weight / heap[0][1])
+        _, slowness, position, timeline = best[0]
+        timeline.add(cell)
+        shares[timeline.node.alias].append(number)
+        heapq.heapreplace(best, (timeline.next_start(cell.needs), slowness, position, timeline))
+    return shares
+
+
+def least_load(cells: Sequence[Cell], numbers: list[int], nodes: Sequence[Capacity]) -> Shares:
+    """The usual script's rule: each cell goes to the node with the least load ÷ slots."""
+    shares: Shares = {node.alias: [] for node in nodes}
+    loads = [0.0] * len(nodes)
+    heaps: dict[Needs, list[tuple[float, int]]] = {}
+    for number in numbers:
+        cell = cells[number]
+        if cell.needs not in heaps:
+            heaps[cell.needs] = [(0.0, at) for at, node in enumerate(nodes) if node.lanes(cell.needs)]
+        heap = heaps[cell.needs]
+        while (load := loads[heap[0][1]] / nodes[heap[0][1]].slots) > heap[0][0]:
+            heapq.heapreplace(heap, (load, heap[0][1]))
+        loads[heap[0][1]] += cell.cost
+        shares[nodes[heap[0][1]].alias].append(number)
+    return shares

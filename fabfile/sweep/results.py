@@ -1,0 +1,135 @@
+"""results.jsonl and results.csv, which are made from the records and can always be made again."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..node.delivery import LOG_NAME
+from ..node.files import read_tail, replace_file
+from .store import Store
+
+_PLAIN_COLUMNS = (
+    "config",
+    "cell",
+    "name",
+    "status",
+    "exit_code",
+    "node",
+    "attempts",
+    "started",
+    "wall_s",
+    "max_rss_mb",
+)
+_FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
+_ROWS_A_WRITE = 2000
+
+_encode = json.JSONEncoder().encode
+
+
+def finished_cells(store: Store) -> list[int]:
+    """In the order of the rows."""
+    cells = store.cells
+    with store.lock:
+        return sorted(store.records.verdicts, key=lambda n: (cells[n].config, cells[n].index, n))
+
+
+def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
+    records = store.records
+    for number in numbers:
+        if not (verdict := records.verdicts.get(number)):  # withdrawn meanwhile
+            continue
+        cell, record = store.cells[number], records.at(verdict.offset)
+        row = {
+            "config": cell.config,
+            "cell": cell.index,
+            "name": cell.name,
+            "params": cell.params,
+            "status": record["status"],
+            "exit_code": record.get("exit_code"),
+            "node": record["node"],
+            "attempts": records.attempts[number],
+            "started": record["started"],
+            "wall_s": record.get("wall_s"),
+            "max_rss_mb": record.get("max_rss_mb"),
+            "result": _parse(record["last_line"]) if "last_line" in record else None,
+        }
+        yield row | {"note": record["note"]} if "note" in record else row
+
+
+def _parse(line: str) -> Any:
+    try:
+        result = json.loads(line)
+        return None if line.count("[") + line.count("{") > 100 and _depth(result) > 100 else result
+    except (ValueError, RecursionError):
+        return None
+
+
+def _depth(value: Any) -> int:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(_depth, children), default=0)
+
+
+def flatten(value: Any, name: str, into: dict[str, Any]) -> dict[str, Any]:
+    """Nested keys are joined with dots. Lists stay whole."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            flatten(inner, f"{name}.{key}" if name else key, into)
+    elif value is not None or "." in name:
+        while name in into:  # as from both {"a.b": 1} and {"a": {"b": 2}}
+            name += "'"
+        into[name] = value
+    return into
+
+
+def _own_fields(row: dict[str, Any]) -> dict[str, Any]:
+    return flatten(row["result"], "result", flatten(row["params"], "params", {}))
+
+
+def publish(store: Store) -> None:
+    """Rewrites both files, each in one step."""
+    numbers = finished_cells(store)
+    columns: dict[str, Any] = {}
+
+    def json_lines() -> Iterator[bytes]:
+        for row in rows(store, numbers):
+            columns.update(_own_fields(row))
+            yield _encode(row).encode() + b"\n"
+
+    path = store.run.path / "results.jsonl"
+    replace_file(str(path), json_lines())
+    own_columns = sorted(columns, key=lambda column: not column.startswith("params"))
+    with path.open(encoding="ascii") as file:
+        replace_file(str(path.with_suffix(".csv")), _csv_chunks(map(json.loads, file), own_columns))
+
+
+def _csv_chunks(all_rows: Iterable[dict[str, Any]], own_columns: list[str]) -> Iterator[bytes]:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*_PLAIN_COLUMNS, *map(_csv_value, own_columns)])
+
+    def written() -> bytes:
+        data = text.getvalue().encode(errors="backslashreplace")
+        text.seek(0)
+        text.truncate()
+        return data
+
+    for count, row in enumerate(all_rows, 1):
+        own = _own_fields(row)
+        writer.writerow(map(_csv_value, [*map(row.get, _PLAIN_COLUMNS), *map(own.get, own_columns)]))
+        if count % _ROWS_A_WRITE == 0 or text.tell() > 2**20:
+            yield written()
+    yield written()
+
+
+def _csv_value(value: Any) -> Any:
+    if isinstance(value, str):
+        # The apostrophe makes a spreadsheet show the text, where it would run it as a formula.
+        return ("'" + value if value.lstrip(" ").startswith(_FORMULA_STARTS) else value).replace("\0", "\\0")
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list) else value
+
+
+def last_lines(store: Store, number: int, count: int) -> list[str]:
+    tail = read_tail(str(store.cell_folder(number) / LOG_NAME), 200 * count)
+    return tail.decode(errors="replace").rstrip().splitlines()[-count:]

@@ -1,0 +1,121 @@
+"""Begins a round of a sweep: the first with `scatter`, and another with each `resume`."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..cluster.inventory import Inventory
+from ..cluster.sync import Sync
+from ..config.value import Value
+from ..errors import Say
+from .cells import MAX_CELLS, Cell, Namer
+from .code import copy_name, describe_code, keep_code
+from .engine import Engine
+from .expansion import too_many
+from .files import SweepFile, read_sweep_files
+from .store import Store
+
+
+@dataclass
+class Round:
+    """A round that has been read and checked. Making one changes nothing."""
+
+    engine: Engine
+    files: list[SweepFile]
+    sync: Sync | None
+
+    @classmethod
+    def read(cls, engine: Engine, configs: list[Value], *, no_sync: bool, detach: bool) -> "Round":
+        files = read_sweep_files(configs, engine.inventory)
+        engine.check(files, detach=detach)
+        return cls(
+            engine, files, None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
+        )
+
+    def begin(self, store: Store) -> None:
+        inventory, tree = self.engine.inventory, self.sync.tree if self.sync else None
+        outputs = sorted({output for file in self.files for output in file.outputs})
+        digest = tree.digest if tree else None
+        header: dict[str, Any] = {
+            "round": store.round + 1,
+            "engine": self.engine.settings,
+            "configs": {file.path: position for position, file in enumerate(self.files)},
+            "recipes": [file.recipe for file in self.files],
+            "shipped": _shipped(self.files),
+            "outputs": outputs,
+            "digest": digest,
+            "copy": copy_name(digest, outputs, store.round + 1),
+            "code": describe_code(inventory, tree, [file.path for file in self.files]),
+        }
+        cells = _merge(store, self.files, self.engine.say)
+        if store.round:
+            _point_out_changes(store, header, self.engine.say)
+        # Removed first, so that no crash leaves one round's plan with another's code.
+        store.code_archive.unlink(missing_ok=True)
+        history = [*store.run.info.get("rounds", []), {"began": time.time(), **header["code"]}]
+        store.run.update(
+            finished=False, state=None, published=None, configs=list(header["configs"]), rounds=history
+        )
+        store.begin_round(header, cells)
+        keep_code(store, tree, always=self.engine.settings["name"] == "dask")
+
+
+def stored_configs(store: Store, inventory: Inventory) -> list[Value]:
+    return [Value(str(inventory.project.root / path), store.run.name) for path in store.run.info["configs"]]
+
+
+def _shipped(files: list[SweepFile]) -> list[str]:
+    """Sweep files that cells read go to the nodes even if they are ignored."""
+    return [
+        file.path for file in files if "config" in file.recipe["names"] and not Path(file.path).is_absolute()
+    ]
+
+
+def _merge(store: Store, files: list[SweepFile], say: Say) -> list[Cell]:
+    """Known cells keep their numbers and names. New ones follow them."""
+    cells = list(store.cells)
+    unseen = {cell.identity: number for number, cell in enumerate(cells)}
+    namer = Namer()
+    for cell in cells:
+        namer.reserve(cell.name)
+    for file in files:
+        for cell in file.cells:
+            number = unseen.pop(cell.identity, None) if unseen else None
+            if number is None:
+                cell.name = namer.name(cell.name)
+                cells.append(cell)
+                continue
+            known = cells[number]
+            if known.index != cell.index and "cell" in file.recipe["names"] and "cell" not in cell.params:
+                raise file.keys["command"].error(
+                    f"uses {{cell}}, and the cell {known.name} of {file.path} has moved from index {known.index} "
+                    f"to {cell.index}. Add new cells at the end, or start a new run."
+                )
+            cell.name, cells[number] = known.name, cell
+    if len(cells) > MAX_CELLS:
+        raise too_many(files[-1].keys.origin)
+    gone = [cells[number] for number in unseen.values() if not cells[number].retired]
+    for cell in gone:
+        cell.retired = True
+    if gone:
+        say(
+            f"{len(gone):,} of the run's cells are no longer in its files. Their rows are kept; they do not run."
+        )
+    if store.cells and len(cells) > len(store.cells):
+        say(f"{len(cells) - len(store.cells):,} of the cells are new.")
+    return cells
+
+
+def _point_out_changes(store: Store, new: dict[str, Any], say: Say) -> None:
+    old = store.header
+    mixed = "Cells that are ok keep their results; the others run with the new one."
+    for path in new["configs"].keys() & old["configs"].keys():
+        before, after = old["recipes"][old["configs"][path]], new["recipes"][new["configs"][path]]
+        if any(before[key] != after[key] for key in ("command", "env", "cwd")):
+            say(f"The command of {path} has changed since this run began. {mixed}")
+    before, after = old["code"], new["code"]
+    if before["fingerprint"] and after["fingerprint"] and before["fingerprint"] != after["fingerprint"]:
+        moved = before["commit"] != after["commit"]
+        commits = f" (commit {str(before['commit'])[:10]}, now {str(after['commit'])[:10]})" if moved else ""
+        say(f"The code has changed since this run began{commits}. {mixed}")
