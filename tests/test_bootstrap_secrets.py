@@ -48,7 +48,9 @@ def test_the_users_ssh_config_can_pass_on_neither_the_agent_nor_the_api_key(rent
             wait_until(socket.exists)
             by_hand = fleet.run("-F", fleet.ssh_config, node.server.name, "env", program=["ssh"]).stdout
             assert "SSH_AUTH_SOCK=" in by_hand and API_KEY in by_hand
-            rental.bootstrap()
+            rental.bootstrap("--write-hosts", "rented.yaml")
+            later = fleet.run("exec", "--inventory", "rented.yaml", "--cmd", "env").stdout
+            assert "HOME=" in later and "SSH_AUTH_SOCK=" not in later
         finally:
             agent.terminate()
     assert not {"SSH_AUTH_SOCK", "FABFLEET_API_KEY"} & set(node.await_start()["env"])

@@ -79,7 +79,8 @@ def _own_keys(inventory: Inventory, section: str) -> dict[str, Value]:
 
 def _ssh(inventory: Inventory, ssh: SshSettings) -> dict[str, Any]:
     paths = {"config": ssh.config, "identity": ssh.identity}
-    return _own_keys(inventory, "ssh") | {key: path for key, path in paths.items() if path}
+    given = {key: path for key, path in paths.items() if path}
+    return {**_own_keys(inventory, "ssh"), **given, "forward_agent": False}
 
 
 def _node(member: Member) -> dict[str, Any]:
