@@ -1,0 +1,27 @@
+"""The outcome of a search for bad nodes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .evidence import Subset
+
+Verdict = Literal["healthy", "nodes", "combination", "scale", "command", "flaky", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    suspects: Subset = ()
+    healthy: Subset = ()
+    """Exactly these nodes have passed a trial together."""
+    bad_nodes: dict[str, int] = field(default_factory=dict)
+    """For each, the size from which a set fails if it holds that node: 1 is alone, 2 with any partner."""
+    failing_sets: tuple[Subset, ...] = ()
+    size_limit: int | None = None
+    """The size from which any set fails."""
+    flaky_sets: tuple[Subset, ...] = ()
+    largest_passing: Subset = ()
+    needs_peers: bool = False
+    """The command fails on a good node alone, so single nodes were judged in company."""
+    complete: bool = False
+    """Whether every node is either a suspect or healthy."""
