@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabfile.health.search import MAX_FAILING_SETS, Search
+from support.fleet import REPOSITORY
 
 quick = settings(max_examples=40)
 
@@ -259,3 +260,24 @@ def test_an_interrupted_search_tells_what_it_has_found():
         interrupted.run()
     finding = interrupted.so_far()
     assert (finding.verdict, finding.suspects, finding.healthy) == ("inconclusive", ("n0",), ("n2", "n3"))
+
+
+FAULTS = {
+    "One node fails alone": lambda a, b, limit: lambda nodes: a in nodes,
+    "Two nodes fail alone": lambda a, b, limit: lambda nodes: a in nodes or b in nodes,
+    "One node fails in company": lambda a, b, limit: lambda nodes: a in nodes and len(nodes) > 1,
+    "One link": lambda a, b, limit: {a, b}.issubset,
+    "A size limit": lambda a, b, limit: lambda nodes: len(nodes) >= limit,
+    "A broken command": lambda a, b, limit: bool,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_documented_trial_counts_are_true(fault):
+    def most(count):
+        chance = random.Random(0)
+        places = [(*chance.sample(names(count), 2), chance.randint(2, count)) for _ in range(20)]
+        return max(len(search(count, fails)[1]) for fails in {FAULTS[fault](*place) for place in places})
+
+    row = f"| {fault} | {most(8):,} | {most(32):,} | {most(1024):,} |"
+    assert row in (REPOSITORY / "docs" / "bad-nodes.md").read_text().splitlines(), row

@@ -6,7 +6,6 @@ from fabfile.cluster.inventory import Inventory
 from fabfile.cluster.slurm_settings import read_slurm_settings
 from fabfile.errors import InputError
 from support.fleet import REPOSITORY
-from support.slurm import start_slurm  # noqa: F401
 
 
 def settings(tmp_path, text):
@@ -74,7 +73,7 @@ with Slurm(inventory, read_slurm_settings(inventory).login) as slurm:
 
 
 @pytest.mark.parametrize("login", [None, "gate"])
-def test_an_array_is_submitted_listed_and_cancelled(lan, start_slurm, login):  # noqa: F811
+def test_an_array_is_submitted_listed_and_cancelled(lan, start_slurm, login):
     slurm = start_slurm("n1", "n2", gpus=1, max_array_size=7, login=login)
     bystander = slurm.submit("sleep 600")
     done = lan.run("-c", CLIENT, program=[sys.executable], env={"SQUEUE_PARTITION": "other"})

@@ -23,5 +23,3 @@ class Finding:
     largest_passing: Subset = ()
     needs_peers: bool = False
     """The command fails on a good node alone, so single nodes were judged in company."""
-    complete: bool = False
-    """Whether every node is either a suspect or healthy."""

@@ -96,10 +96,10 @@ class Search:
                 if not any(half in failing for half in both) and set(group).isdisjoint(self._suspects):
                     self._explain(group)
 
-    def _explain(self, group: Subset) -> None:
+    def _explain(self, whole: Subset) -> None:
         """For a set that fails although its parts pass."""
-        evidence = self._evidence
-        self._require_steady(group)
+        evidence, group = self._evidence, whole
+        self._require_steady(whole)
         pool = evidence.ordered({*self._rest, *group})
         while True:
             group = group[: self._needed_of(group, beside=())]
@@ -118,7 +118,10 @@ class Search:
                 self._size_limit = size if len(pool) > 2 else None
                 raise _DeadEndError
             group = smaller
-        self._blame(self._shrink(group))
+        members = self._shrink(group)
+        if 1 < len(members) < len(whole):
+            self._require_steady(members)
+        self._blame(members)
 
     def _needed_of(self, nodes: Subset, beside: Subset) -> int:
         """How many of `nodes`, from the first on, it takes to make `beside` fail, given that all do."""
@@ -135,9 +138,7 @@ class Search:
     def _blame(self, members: Subset) -> None:
         if len(members) == 1:
             self._bad[members[0]] = 1
-            return
-        self._require_steady(members)
-        if guilty := [node for node in members if self._fails_in_any_company(node, members)]:
+        elif guilty := [node for node in members if self._fails_in_any_company(node, members)]:
             self._bad |= dict.fromkeys(guilty, len(members))
         elif members in self._failing_sets or len(self._failing_sets) == MAX_FAILING_SETS:
             raise _DeadEndError
@@ -247,7 +248,6 @@ class Search:
             flaky_sets=tuple(evidence.flaky_sets),
             largest_passing=evidence.largest_passing(),
             needs_peers=evidence.fewest > 1,
-            complete=len(suspects) + len(healthy) == len(self._nodes),
         )
 
 

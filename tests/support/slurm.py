@@ -1,7 +1,5 @@
 """A real Slurm on a `lan` fleet: munged and slurmctld beside the controller, and a slurmd on each node.
 
-from support.slurm import start_slurm  # noqa: F401
-
 def test_something(lan, start_slurm):
     slurm = start_slurm("n1", "n2", cpus=2, max_array_size=4, login="gate")
 """
@@ -106,7 +104,7 @@ class SlurmCluster:
         wait_until(lambda: "Running as primary" in (folder / "slurmctld.out").read_text(), self.logs)
         for name in self.names:
             self.start_node(name)
-        wait_until(lambda: self.run("sinfo", "-hN", "-o%T").split() == ["idle"] * len(self.names), self.logs)
+        wait_until(lambda: set(self.run("sinfo", "-hN", "-o%T").split()) == {"idle"}, self.logs)
 
     def start_node(self, name):
         self._spawn(f"slurmd-{name}", self.fleet.network.hosts[name], "slurmd", "-D", "-N", name)

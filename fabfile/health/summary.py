@@ -1,0 +1,102 @@
+"""Puts a search's trials and finding into words, and into report.json."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..cluster.names import fold_names
+from .finding import Finding
+from .output import timestamp
+from .trial import Trial
+
+FORMAT = 1
+_LONGEST_REASON = 200
+
+
+def trial_line(trial: Trial) -> str:
+    reason = "".join(filter(str.isprintable, " ".join(trial.reason.split())))
+    reason = reason if len(reason) <= _LONGEST_REASON else reason[: _LONGEST_REASON - 1] + "…"
+    line = (
+        f"[{trial.index:03}] N={len(trial.nodes):2} {trial.status.upper():4}  nodes={fold_names(trial.nodes)}"
+    )
+    return f"{line}  {trial.wall_s:.1f} s" + (f"  {reason}" if reason else "")
+
+
+@dataclass(frozen=True)
+class Summary:
+    nodes: list[str]
+    started: float
+    trials: list[Trial]
+    finding: Finding
+    network_only: bool
+    stopped_by: str | None
+    """Why the search did not get to its end."""
+
+    def as_json(self) -> dict[str, Any]:
+        finding = self.finding
+        return {
+            "format": FORMAT,
+            "verdict": finding.verdict,
+            "suspect_nodes": finding.suspects,
+            "failing_sets": finding.failing_sets,
+            "healthy": finding.healthy,
+            "bad_nodes": list(finding.bad_nodes),
+            "size_limit": finding.size_limit,
+            "flaky_sets": finding.flaky_sets,
+            "nodes": self.nodes,
+            "network_only": self.network_only,
+            "stopped_by": self.stopped_by,
+            "trials": [trial.as_json() for trial in self.trials],
+        }
+
+    def text(self) -> str:
+        heading = f"{timestamp(self.started)} bisect nodes={len(self.nodes)}"
+        return "\n".join([heading, *map(trial_line, self.trials), self.conclusion()])
+
+    def conclusion(self) -> str:
+        finding = self.finding
+        lines = [f"VERDICT: {finding.verdict}", *self._explanation()]
+        if self.network_only:
+            lines.append("Only the network was tried. Give --cmd or --runner to try your own program.")
+        if finding.healthy:
+            lines.append(f"HEALTHY: {fold_names(finding.healthy)}")
+        if finding.suspects:
+            lines.append(f"EXCLUDE: --exclude={fold_names(finding.suspects)}")
+        return "\n".join([*lines, f"SUSPECT_NODES: {' '.join(finding.suspects) or '(none)'}"])
+
+    def _explanation(self) -> Iterator[str]:
+        finding = self.finding
+        if self.stopped_by:
+            yield f"The search did not finish: {self.stopped_by}"
+        elif finding.verdict == "healthy":
+            yield "The whole set passes."
+        elif finding.verdict == "command":
+            yield "It fails on every node, so the command is the likely fault. Begin with trial-000.log."
+        elif finding.verdict == "inconclusive":
+            yield "There are too few good nodes to tell a bad node from a bad link or a size limit. Add some."
+        for subset in finding.flaky_sets[:3]:
+            yield f"{fold_names(subset)} both passed and failed."
+        if finding.verdict == "flaky" and not finding.suspects:
+            yield "A higher --repeats, such as 5 or 10, may trace it to a node."
+        yield from self._causes()
+        left = set(self.nodes) - {*finding.suspects, *finding.healthy}
+        if left and finding.suspects and not finding.size_limit:
+            yield f"Neither cleared nor blamed: {fold_names(left)}."
+        if len(finding.largest_passing) > len(finding.healthy) + 1:
+            yield f"The largest set that passed is {fold_names(finding.largest_passing)}."
+
+    def _causes(self) -> Iterator[str]:
+        finding = self.finding
+        for size in sorted(set(finding.bad_nodes.values())):
+            nodes = [node for node, from_size in finding.bad_nodes.items() if from_size == size]
+            how = {1: "alone", 2: "with any good partner"}.get(size, f"with any {size - 1} good partners")
+            yield f"{fold_names(nodes)} {'fails' if len(nodes) == 1 else 'fail'} {how}."
+        for members in finding.failing_sets:
+            names = f"{', '.join(members[:-1])} and {members[-1]}"
+            yield f"{names} fail only together. Look at the link or switch between them."
+        if finding.size_limit:
+            yield f"Any {finding.size_limit} nodes fail, whichever they are. One fewer passes."
+        if finding.needs_peers:
+            yield "The command fails on a good node alone too, so each node was judged with a partner."
