@@ -3,6 +3,8 @@ from hypothesis import settings
 
 from support.fleet import Fleet
 from support.slurm import start_slurm  # noqa: F401 (a fixture)
+from support.sweeps import Trace
+from support.tmux import Terminal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,3 +30,15 @@ def fleet(tmp_path):
 def lan(tmp_path):
     """An empty project, whose nodes will be sshd servers in network namespaces."""
     yield from _fleet(tmp_path, namespaces=True)
+
+
+@pytest.fixture
+def trace(fleet):
+    return Trace(fleet)
+
+
+@pytest.fixture
+def terminal(fleet):
+    terminal = Terminal(fleet)
+    yield terminal
+    terminal.close()

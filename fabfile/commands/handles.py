@@ -11,6 +11,7 @@ from ..runs.handle import RunHandle
 
 _HANDLES = {
     "sweep": ("..sweep.handle", "SweepHandle"),
+    "bench": ("..bench.handle", "BenchHandle"),
     "workers": ("..gang.handle", "GangHandle"),
     "launch": ("..gang.handle", "GangHandle"),
 }

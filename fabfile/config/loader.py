@@ -96,6 +96,8 @@ def _syntax_error(label: str, text: str, error: Exception) -> InputError:
     if mark is None:
         line = text.encode()[: getattr(error, "position", 0)].count(b"\n") + 1
         return InputError(f"{label}:{line}: not valid YAML: {str(error).splitlines()[0]}")
+    if "nesting depth" in str(error):  # newer parsers stop before we do
+        return InputError(f"{label}:{mark.line + 1}: nested deeper than the limit of {MAX_DEPTH}")
     source = "".join(text.split("\n")[mark.line : mark.line + 1])
     hint = ""
     if re.match(r" *\t", source):

@@ -32,6 +32,10 @@ class Ledger:
         self.folder = private_folder(os.path.join(mine, f"ledger-{safe_name(alias)}-{home:08x}"))
         self._lock = os.open(os.path.join(self.folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
 
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError):  # it was never opened
+            os.close(self._lock)
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         fcntl.flock(self._lock, fcntl.LOCK_EX)

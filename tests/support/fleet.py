@@ -123,7 +123,16 @@ class Fleet:
         self.configure(nodes={alias: {"local": True, **keys}})
 
     def add_node(
-        self, alias, *, home=None, shell=None, login_env=None, interface="eth0", listed=True, **keys
+        self,
+        alias,
+        *,
+        home=None,
+        shell=None,
+        login_env=None,
+        interface="eth0",
+        listed=True,
+        address=None,
+        **keys,
     ):
         """Starts an sshd. `keys` go into hosts.yaml, unless the node is not to be `listed` there."""
         home = home or self.folder / "homes" / alias
@@ -135,7 +144,7 @@ class Fleet:
         else:
             # An address of its own, so that tests in parallel cannot take each other's ports.
             number = zlib.crc32(f"{self.token}{alias}".encode())
-            address = f"127.{1 + number % 250}.{number // 250 % 250}.{2 + number // 62500 % 250}"
+            address = address or f"127.{1 + number % 250}.{number // 250 % 250}.{2 + number // 62500 % 250}"
             server = Sshd(alias, folder, home, address, free_port(address))
         env = {"FABFLEET_TMP": self.tmp, processes.VARIABLE: self.token, **(login_env or {})}
         server.configure(self.key.with_suffix(".pub"), env, shell)

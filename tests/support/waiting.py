@@ -9,14 +9,14 @@ import pytest
 SEARCH_PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 
 
-def wait_until(condition, what="the condition", timeout=60):
+def wait_until(condition, what="the condition", timeout=60, pause=None):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout
-    pause = 0.01
+    growing = 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(pause)
-        pause = min(0.2, pause * 1.5)
+        time.sleep(pause or growing)
+        growing = min(0.2, growing * 1.5)
     return value
 
 

@@ -1,0 +1,85 @@
+"""Sweeps whose cells leave a trace outside the run, so that tests need not take the run's word."""
+
+import json
+from collections import Counter
+
+from . import processes
+from .waiting import wait_until
+
+
+class Trace:
+    """Each attempt appends `start` and `end` lines to one file. A gated one waits for a file to appear."""
+
+    def __init__(self, fleet):
+        self.fleet = fleet
+        self.folder = fleet.folder / "trace"
+        self.folder.mkdir(exist_ok=True)
+        self.file = self.folder / "events"
+        self.file.touch()
+
+    def sweep(self, cells, work="", name="sweep.yaml", **keys):
+        """`cells` is a count, for the parameter `i`, or a list of rows. The result is {"square": i²}."""
+        command = (
+            f"i={{i}}; echo start {{node}} $i >> '{self.file}'\n{work}\n"
+            f"echo end {{node}} $i >> '{self.file}'; echo '{{\"square\":' $((i * i)) '}}'"
+        )
+        shape = {"grid": {"i": {"range": cells}}} if isinstance(cells, int) else {"cells": cells}
+        self.fleet.write(name, {"command": command, "name": "c{i}", **shape, **keys})
+        return name
+
+    def gate(self, name="gate"):
+        return f"until [ -e '{self.folder}/{name}' ]; do sleep 0.05; done"
+
+    def open(self, name="gate"):
+        (self.folder / name).touch()
+
+    def events(self, kind):
+        lines = (line.split() for line in self.file.read_text().splitlines())
+        return [(node, int(i)) for what, node, i in lines if what == kind]
+
+    def starts(self):
+        return Counter(i for _, i in self.events("start"))
+
+    def wait_for(self, kind, count, node=None):
+        def reached():
+            return sum(node in (None, where) for where, _ in self.events(kind)) >= count
+
+        wait_until(
+            reached, lambda: f"{count} × {kind} on {node or 'any node'} in:\n{self.file.read_text()[-500:]}"
+        )
+
+    def most_at_once(self):
+        running, most = Counter(), Counter()
+        for line in self.file.read_text().splitlines():
+            what, node, _ = line.split()
+            running[node] += 1 if what == "start" else -1
+            most[node] = max(most[node], running[node])
+        return dict(most)
+
+    def assert_complete(self, count, run="latest"):
+        """One good row a cell, in order, with the right result."""
+        rows = self.fleet.rows(run)
+        assert [(row["params"]["i"], row["status"]) for row in rows] == [(i, "ok") for i in range(count)]
+        assert all(row["result"] == {"square": row["params"]["i"] ** 2} for row in rows)
+        return rows
+
+
+def pools(fleet, alias=""):
+    return [pid for pid, line in fleet.processes().items() if ".pool import" in line and f"/{alias}" in line]
+
+
+def kill_pool(fleet, alias):
+    (pid,) = wait_until(
+        lambda: [p for p in pools(fleet) if f" {alias} FABFLEET_MARK" in fleet.processes()[p]]
+    )
+    processes.kill([pid])
+    wait_until(lambda: not processes.is_alive(pid))
+
+
+def journal(fleet, alias):
+    (path,) = fleet.workdir(alias).glob(f".fabfleet/runs/*/{alias}/journal.jsonl")
+    return path
+
+
+def run_info(fleet, run="latest"):
+    return json.loads((fleet.root / "results" / run / "state" / "run.json").read_text())
