@@ -6,3 +6,5 @@ nodes:
   local2: {local: true, slots: 1}
 project:
   exclude: [/benchmarks, /docs, /fabfile, /tests]
+bench:
+  config: examples/fit/bench.yaml

@@ -33,14 +33,13 @@ class Address:
 
 
 def find_addresses(
-    team: Team, aliases: Iterable[str], wanted: Iterable[str] | None = None, lan_ip: str | None = None
+    team: Team, aliases: Iterable[str], wanted: Iterable[str] | None = None
 ) -> dict[str, Address]:
-    """For `wanted`, or all `aliases`, as the rest of `aliases` reach them. A node's lan_ip is taken on trust,
-    and `lan_ip` stands in for that of the wanted nodes. Nodes that are all one machine get its loopback."""
+    """For `wanted`, or all `aliases`, as the rest of `aliases` reach them. A node's lan_ip is taken on trust.
+    Nodes that are all one machine get its loopback."""
     aliases = list(dict.fromkeys(aliases))
     targets = aliases if wanted is None else list(wanted)
     given = {alias: team.nodes[alias].lan_ip for alias in aliases}
-    given |= dict.fromkeys(targets, lan_ip) if lan_ip else {}
     facts = _ask(aliases, lambda alias: team.call(alias, "gang_network.describe", lan_ip=given[alias]))
     options = candidates(facts)
     found = {alias: options[alias][0] for alias in targets if given[alias] and options[alias]}

@@ -168,7 +168,7 @@ class Gang:
                 elif condition():
                     return True
                 elif now >= self._deadline:
-                    self._fail(Failure("timeout", f"timed out after {self._timeout:g} s", now))
+                    self._fail(Failure("timeout", f"it timed out after {self._timeout:g} s", now))
                     continue
                 elif now >= give_up:
                     return False

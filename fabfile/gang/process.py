@@ -40,6 +40,11 @@ class Process:
     def name(self) -> str:
         return self.role if self.rank is None else f"{self.role}-{self.rank}"
 
+    @property
+    def tag(self) -> str:
+        """What its lines of output begin with."""
+        return f"[{self.node} {self.role}{'' if self.rank is None else f' {self.rank}'}]"
+
     def __str__(self) -> str:
         return f"{self.role}{'' if self.rank is None else f' {self.rank}'} on {self.node}"
 

@@ -144,6 +144,9 @@ class _Keeper:
         finally:
             if lifeline:
                 lifeline.close()
+        give_up = time.monotonic() + (self._grace if lifeline and lifeline.all_done else 0)
+        while self._crew.running and not self._stop_asked and time.monotonic() < give_up:
+            self._wait((), give_up - time.monotonic())  # services may be about to end by themselves
 
     def _wait(self, files: Iterable[int], timeout: float) -> set[int]:
         """Tends the processes once. Returns the files that can be read."""

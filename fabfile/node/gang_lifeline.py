@@ -1,7 +1,7 @@
 """Lets a detached gang end together: one idle TCP connection from each node's keeper to the first node's.
 
-A keeper sends DONE once its own work has ended well. It hangs up on a failure. The first
-node's keeper hangs up on all when one fails or all are done, and listens only until all have joined.
+A keeper sends DONE once its own work has ended well, and hangs up on a failure. The first node's keeper sends
+DONE when all are done, hangs up on all when one fails, and listens only until all have joined.
 """
 
 from __future__ import annotations
@@ -27,12 +27,14 @@ class Lifeline:
         self._listener: socket.socket | None = None
         self._heard: dict[socket.socket, bytes] = {}
         self._joined: set[socket.socket] = set()
+        self.all_done = False
         self._broken = False
         self._said_done = False
         try:
             if guests:
                 family = socket.AF_INET6 if ":" in address else socket.AF_INET
-                self._listener = socket.create_server(("", port), family=family, backlog=guests + 8)
+                here = address if address.startswith("127.") else ""
+                self._listener = socket.create_server((here, port), family=family, backlog=guests + 8)
             elif guests is None:
                 line = socket.create_connection((address, port), timeout=20)
                 line.sendall(self._token)
@@ -67,6 +69,7 @@ class Lifeline:
             data = line.recv(100)
         heard = self._heard[line] = self._heard[line] + data
         if not self._is_host:
+            self.all_done = data == _DONE
             self._broken = True
         elif heard.startswith(self._token):
             self._missing -= line not in self._joined
@@ -78,16 +81,15 @@ class Lifeline:
 
     def is_over(self, done_here: bool) -> bool:
         if self._is_host:
-            all_done = all(self._heard[line] == self._token + _DONE for line in self._joined)
             if self._missing:
                 return self._broken or time.monotonic() > self._join_by
-            return self._broken or (done_here and all_done)
-        if done_here and not self._said_done:
+            self.all_done = done_here and all(self._heard[line].endswith(_DONE) for line in self._joined)
+        if not self._said_done and (self.all_done if self._is_host else done_here):
             self._said_done = True
             for line in self._heard:
                 with contextlib.suppress(OSError):
                     line.sendall(_DONE)
-        return self._broken
+        return self._broken or self.all_done
 
     def close(self) -> None:
         for each in (*self._heard, self._listener):

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from . import facts, processes
+from .command import expand_home
 from .files import read_json, remove_tree, safe_name, write_json
 from .server import Session
 from .wire import RefusedError
@@ -19,8 +20,8 @@ _MAX_PIECE = 2**22
 _STOP_SECONDS = 30
 
 
-def _folder(session: Session, run: str) -> str:
-    return os.path.join(session.state, "gangs", safe_name(run), safe_name(session.alias))
+def _folder(session: Session, run: str, workdir: str) -> str:
+    return os.path.join(expand_home(workdir), ".fabfleet", "gangs", safe_name(run), safe_name(session.alias))
 
 
 def _log_path(folder: str, name: str) -> str:
@@ -31,7 +32,7 @@ class Record:
     """The keeper's side. A full disk loses log lines, and ends no process."""
 
     def __init__(self, session: Session, run: str) -> None:
-        self._folder = _folder(session, run)
+        self._folder = _folder(session, run, session.workdir)
         self._names: dict[int, str] = {}
         self._codes: dict[str, int | None] = {}
         self._state = {"format": FORMAT, "keeper": processes.identify(os.getpid()), "codes": self._codes}
@@ -61,25 +62,25 @@ class Record:
             write_json(os.path.join(self._folder, _STATE), self._state)
 
 
-def _read_state(session: Session, run: str) -> dict[str, Any]:
-    state: dict[str, Any] = read_json(os.path.join(_folder(session, run), _STATE), {})
+def _read_state(session: Session, run: str, workdir: str) -> dict[str, Any]:
+    state: dict[str, Any] = read_json(os.path.join(_folder(session, run, workdir), _STATE), {})
     if state.get("format", FORMAT) > FORMAT:
         raise RefusedError("a newer fabfleet started this run. Upgrade this one.")
     return state
 
 
-def report(session: Session, run: str) -> dict[str, Any]:
+def report(session: Session, run: str, workdir: str) -> dict[str, Any]:
     """`codes` has None for a process that runs or was ended. `ending` is None while the keeper lives."""
-    state = _read_state(session, run)
+    state = _read_state(session, run, workdir)
     if state and "ending" not in state and processes.is_alive(state["keeper"]):
         return {"codes": state["codes"], "ending": None}
     facts.busy(session)  # ends what a killed keeper left
-    state = _read_state(session, run)
-    return {"codes": state.get("codes", {}), "ending": state.get("ending", "lost")}
+    state = _read_state(session, run, workdir)
+    return {"codes": state.get("codes", {}), "ending": state.get("ending", "lost" if state else "absent")}
 
 
-def stop(session: Session, run: str) -> dict[str, Any]:
-    keeper = _read_state(session, run).get("keeper")
+def stop(session: Session, run: str, workdir: str) -> dict[str, Any]:
+    keeper = _read_state(session, run, workdir).get("keeper")
     if keeper and processes.is_alive(keeper):
         processes.send([keeper[0]], signal.SIGTERM)
         give_up = time.monotonic() + _STOP_SECONDS
@@ -87,15 +88,15 @@ def stop(session: Session, run: str) -> dict[str, Any]:
             if time.monotonic() > give_up:
                 processes.send([keeper[0]], signal.SIGKILL)
             time.sleep(0.02)
-    return report(session, run)
+    return report(session, run, workdir)
 
 
-def send_logs(session: Session, run: str, offsets: dict[str, int]) -> None:
+def send_logs(session: Session, run: str, workdir: str, offsets: dict[str, int]) -> None:
     """Sends each log from its offset on: its name, then its bytes."""
     for name, offset in offsets.items():
         with (
             contextlib.suppress(FileNotFoundError),
-            open(_log_path(_folder(session, run), name), "rb") as file,
+            open(_log_path(_folder(session, run, workdir), name), "rb") as file,
         ):
             file.seek(offset)
             left = os.fstat(file.fileno()).st_size - offset
@@ -105,8 +106,8 @@ def send_logs(session: Session, run: str, offsets: dict[str, int]) -> None:
                 session.wire.send_bytes(piece)
 
 
-def remove(session: Session, run: str) -> None:
-    folder = _folder(session, run)
+def remove(session: Session, run: str, workdir: str) -> None:
+    folder = _folder(session, run, workdir)
     remove_tree(folder)
     with contextlib.suppress(OSError):  # another node may share the folder above
         os.rmdir(os.path.dirname(folder))

@@ -1,0 +1,132 @@
+"""A benchmark's designs: each is a mapping in which five keys are ours and the rest the user's."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..cluster.inventory import Inventory
+from ..cluster.names import split_names
+from ..cluster.node import ssh_word
+from ..config.value import Section, Value
+from .placement import MAX_WORKERS
+
+OUR_KEYS = ("K", "workers_per_node", "nodes", "repeats", "label")
+MAX_REPEATS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Design:
+    index: int
+    contents: dict[str, Any]
+    """As written, on top of `params`."""
+    keys: Section
+    workers: int
+    per_node: int | None
+    repeats: int
+    label: str
+
+    def __str__(self) -> str:
+        return f"design {self.index}" + (f" ({self.label})" if self.label else "")
+
+    def seed(self, repeat: int) -> Any:
+        if self.contents.get("seed") is not None:
+            return self.contents["seed"]
+        return int(hashlib.sha256(f"{self.index}-{repeat}".encode()).hexdigest(), 16) % 1_000_000
+
+    def named_nodes(self, inventory: Inventory) -> dict[str, str | None] | None:
+        """Aliases in order, each with the lan_ip written beside it. None if the design names none."""
+        nodes: dict[str, str | None] = {}
+        for name, lan_ip in _node_entries(self.keys.or_blank("nodes")):
+            for node in inventory.select(name):
+                if node.alias in nodes:
+                    raise name.error(
+                        f"'{node.alias}' is listed twice. For more workers set workers_per_node."
+                    )
+                nodes[node.alias] = lan_ip
+        return nodes or None
+
+
+def identity(index: Any, contents: Any) -> str:
+    """What `--resume` goes by. Asking for more repeats leaves a design the same."""
+    if isinstance(contents, dict):
+        contents = {key: value for key, value in contents.items() if key != "repeats"}
+    return json.dumps([index, contents], sort_keys=True)
+
+
+def read_designs(listing: Value, params: Value) -> list[Design]:
+    defaults = _with_our_spelling(params)
+    designs = [_read_design(index, entry, defaults) for index, entry in enumerate(listing.items())]
+    if not designs:
+        raise listing.error("lists no design")
+    return designs
+
+
+def _read_design(index: int, entry: Value, defaults: dict[str, Value]) -> Design:
+    own = _with_our_spelling(entry)
+    values = own | {key: value for key, value in defaults.items() if key not in own}
+    keys = Section(entry)
+    keys.update({key: value for key, value in values.items() if value.data is not None})
+    workers = keys.required("K").integer(1, MAX_WORKERS)
+    return Design(
+        index=index,
+        contents={key: value.plain() for key, value in values.items()} | {"K": workers},
+        keys=keys,
+        workers=workers,
+        per_node=keys.optional("workers_per_node", Value.count),
+        repeats=keys.read("repeats", lambda value: value.integer(0, MAX_REPEATS), 3),
+        label=keys.read("label", Value.text, ""),
+    )
+
+
+def _with_our_spelling(mapping: Value) -> dict[str, Value]:
+    """`Repeats` means `repeats`, but a `k` beside a `K` is the user's own."""
+    entries = mapping.entries()
+    unwritten = {key.lower(): key for key in OUR_KEYS if key not in entries}
+    return {unwritten.pop(key.strip().lower(), key): value for key, value in entries.items()}
+
+
+def _node_entries(listing: Value) -> Iterator[tuple[Value, str | None]]:
+    for item in listing.items():
+        if isinstance(item.data, dict):  # `alias: lan_ip`, with a space that made it a mapping
+            terms = [f"{alias}:{address.text()}" for alias, address in item.entries().items()]
+        else:
+            terms = split_names(item.text())
+        for term in terms:
+            name, lan_ip = split_lan_ip(Value(term, item.source, item.line, item.key))
+            yield name, lan_ip
+
+
+def split_lan_ip(entry: Value) -> tuple[Value, str | None]:
+    """Of `alias` or `alias:lan_ip`."""
+    name, lan_ip = (
+        Value(part.strip(), entry.source, entry.line, entry.key) for part in entry.text().partition(":")[::2]
+    )
+    return name, ssh_word(lan_ip) if lan_ip.data else None
+
+
+def likely_typos(designs: list[Design], used: Collection[str]) -> Iterator[str]:
+    """Any key is allowed in a design, so one that nearly spells ours can only be warned of."""
+    for design in designs:
+        unset = [key for key in OUR_KEYS if key not in design.keys]
+        for key, value in design.keys.items():
+            near = difflib.get_close_matches(key, unset, n=1, cutoff=0.85)
+            if near and key not in used:
+                yield f"{value.place}: taken as a parameter of your own. Did you mean '{near[0]}'?"
+
+
+def choose(designs: list[Design], only: Value | None) -> list[Design]:
+    if only is None:
+        return designs
+    chosen: set[int] = set()
+    for term in only.text().replace(",", " ").split() or [""]:
+        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", term)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < len(designs):
+            raise only.error(f"'{term}' names no design. They are numbered from 0 to {len(designs) - 1}.")
+        chosen.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return [design for design in designs if design.index in chosen]

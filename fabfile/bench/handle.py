@@ -1,0 +1,64 @@
+"""`status`, `logs` and `stop` for a benchmark, which keeps nothing on the nodes."""
+
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import InputError, suggest
+from ..node import processes
+from ..node.files import read_chunks
+from ..runs.folder import RunFolder
+from ..runs.handle import Counts, RunHandle
+from . import rows
+
+_STOP_SECONDS = 60
+_FOLLOW_PAUSE = 0.3
+
+
+def log_path(run: RunFolder, design: int, repeat: int) -> Path:
+    return run.path / "logs" / f"design{design}-repeat{repeat}.log"
+
+
+class BenchHandle(RunHandle):
+    def _is_attached(self) -> bool:
+        self.run.reload()
+        controller = self.run.info.get("controller")
+        return not self.run.finished and controller is not None and processes.is_alive(controller)
+
+    def counts(self) -> Counts:
+        attached, counts = self._is_attached(), super().counts()
+        return counts if attached else replace(counts, running=0, queued=counts.queued + counts.running)
+
+    def stop(self) -> dict[str, str]:
+        """As Ctrl-C in its terminal would."""
+        if self._is_attached():
+            processes.send([self.run.info["controller"][0]], signal.SIGINT)
+        with self.run.controlled(patience=_STOP_SECONDS):
+            if not self.run.finished:
+                self.run.update(finished=True, state="stopped")
+        return {}
+
+    def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
+        shown: dict[Path, int] = {}
+        while True:
+            more_to_come = follow and self._is_attached()
+            paths = self._failed_logs() if failed else list(self.run.path.glob("logs/*.log"))
+            if name and not more_to_come and name not in (names := [path.stem for path in paths]):
+                raise InputError(f"the run {self.run.name} has no log '{name}'. {suggest(name, names)}")
+            for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns):
+                for piece in read_chunks(str(path), shown.get(path, 0)) if name in (None, path.stem) else ():
+                    shown[path] = shown.get(path, 0) + len(piece)
+                    yield path.stem, piece
+            if not more_to_come:
+                return
+            time.sleep(_FOLLOW_PAUSE)
+
+    def _failed_logs(self) -> list[Path]:
+        out = rows.out_of(self.run)
+        good, bad = (
+            {log_path(self.run, row["design_index"], row["repeat"]) for row in rows.read_rows(path)}
+            for path in (out, rows.failed_path(out))
+        )
+        return [path for path in bad - good if path.exists()]

@@ -1,0 +1,36 @@
+"""Which nodes the workers go to."""
+
+from collections.abc import Sequence
+
+from ..gang.team import Team
+
+MAX_WORKERS = 100_000
+
+Assignment = list[tuple[str, int]]
+
+
+def fill_nodes(team: Team, aliases: Sequence[str], count: int | None, per_node: int | None) -> Assignment:
+    """Fills the nodes in order, or all of them without a `count`. Too little room gives fewer workers.
+
+    Logs in only to a node whose slots are `auto`, and only when its turn comes.
+    """
+    assignment: Assignment = []
+    left = MAX_WORKERS + 1 if count is None else count
+    for alias in aliases:
+        if left:
+            room = per_node or team.nodes[alias].slots
+            if room is None:
+                team.require(aliases if count is None else [alias])
+                room = team.helpers[alias].slots
+            assignment.append((alias, min(room, left)))
+            left -= assignment[-1][1]
+    return assignment
+
+
+def node_of_each(assignment: Assignment) -> list[str]:
+    """By worker id."""
+    return [alias for alias, count in assignment for _ in range(count)]
+
+
+def describe(assignment: Assignment) -> str:
+    return ", ".join(f"{alias} × {count}" for alias, count in assignment)

@@ -1,0 +1,89 @@
+"""The files of good and of failed repeats, one JSON object a line. They are only ever appended to."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..node.files import append_whole, locked
+from ..runs.folder import RunFolder
+from .designs import identity
+
+FORMAT = 1
+OURS = "fabfleet"
+"""The field of a row that holds the format, and the design if the coordinator has its own `design`."""
+DEFAULT_NAME = "benchmarks.jsonl"
+
+Row = dict[str, Any]
+
+
+def out_of(run: RunFolder) -> Path:
+    return Path(os.path.normpath(run.path.resolve() / run.info.get("out", DEFAULT_NAME)))
+
+
+def failed_path(out: Path) -> Path:
+    return out.with_name(f"{out.stem}.failed{out.suffix}")
+
+
+def check_writable(out: Path) -> None:
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    if not (nearest.is_file() if nearest == out else nearest.is_dir()) or not os.access(nearest, os.W_OK):
+        raise InputError(f"--out: {out} is not a file that you can write to")
+    read_rows(out)
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Lines that are not rows, such as a torn one, are passed over."""
+    rows = []
+    data = path.read_bytes() if path.exists() else b""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{path}: this file is UTF-16, and rows are UTF-8. Save it as UTF-8.")
+    for number, line in enumerate(data.splitlines(), 1):
+        row = parse_object(line.decode("utf-8-sig", errors="replace"))
+        if row and all(type(row.get(key)) is int for key in ("design_index", "repeat")):
+            if _ours(row).get("format", FORMAT) != FORMAT:
+                raise InputError(f"{path}:{number}: written by a newer fabfleet. Upgrade this one.")
+            rows.append(row)
+    return rows
+
+
+def parse_object(line: str) -> Row | None:
+    try:
+        found = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def _ours(row: Row) -> dict[str, Any]:
+    return row[OURS] if isinstance(row.get(OURS), dict) else {}
+
+
+def design_of(row: Row) -> dict[str, Any]:
+    design = _ours(row).get("design", row.get("design"))
+    return design if isinstance(design, dict) else {}
+
+
+def identity_of(row: Row) -> str:
+    return identity(row["design_index"], design_of(row))
+
+
+def make_row(result: Row, facts: Row, seed: Any, design: dict[str, Any]) -> Row:
+    ours: Row = {"format": FORMAT} | ({"design": design} if "design" in result else {})
+    unless_given = {
+        key: value for key, value in {"seed": seed, "design": design}.items() if key not in result
+    }
+    return result | facts | unless_given | {OURS: ours}
+
+
+def append_row(path: Path, row: Row) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(str(path)), path.open("r+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        unended = end and os.pread(file.fileno(), 1, end - 1) != b"\n"
+        append_whole(file.fileno(), b"\n" * unended + json.dumps(row).encode() + b"\n", end)
+        os.fsync(file.fileno())

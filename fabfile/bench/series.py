@@ -1,0 +1,219 @@
+"""`bench`: every repeat of every chosen design, one after another, over one login a node."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..cluster.group import in_parallel, successes
+from ..cluster.inventory import Inventory
+from ..cluster.names import fold_names
+from ..cluster.node import Node
+from ..cluster.sync import Sync
+from ..config.value import Section, Value
+from ..errors import InputError, NodeError, Say
+from ..gang.addresses import describe_unreached, find_addresses
+from ..gang.failure import Failure
+from ..gang.gang import OnLine
+from ..gang.process import Process
+from ..gang.team import Team, node_failures
+from ..node.processes import identify
+from ..runs.folder import RunFolder, is_run, list_runs, run_name
+from ..runs.handle import Counts
+from . import rows
+from .designs import Design, choose, identity, likely_typos
+from .handle import log_path
+from .placement import describe, fill_nodes
+from .repeat import Measured, Stage, run_repeat
+from .settings import read_benchmark
+
+
+class Series:
+    def __init__(
+        self, inventory: Inventory, nodes: list[Node], options: Section, say: Say, on_line: OnLine | None
+    ) -> None:
+        """Checks all input, and starts nothing. `options` holds the task's flags."""
+        self._say, self._on_line = say, on_line
+        self._benchmark = benchmark = read_benchmark(inventory, options.get("config"))
+        self._designs = choose(benchmark.designs, options.get("only"))
+        self._coordinator = benchmark.coordinator or nodes[0]
+        allowed = {node.alias: node for node in nodes}
+        self._nodes = {
+            design.index: {
+                alias: lan_ip
+                for alias, lan_ip in (design.named_nodes(inventory) or dict.fromkeys(allowed)).items()
+                if alias in allowed
+            }
+            for design in self._designs
+        }
+        self._own_ports = {design.index: design.keys.optional("port", Value.port) for design in self._designs}
+        for warning in likely_typos(self._designs, benchmark.placeholders):
+            say(f"warning: {warning}")
+        sync = None if "no-sync" in options else Sync(inventory, say)
+        self._team = Team(
+            (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, sync
+        )
+        self.run = _open_run(inventory, options)
+        self.out = rows.out_of(self.run)
+        self._resume = "resume" in options
+        self.rows: list[rows.Row] = []
+        """The good repeats of the chosen designs, with those that --resume found."""
+        self.failed: list[rows.Row] = []
+        self.skipped: list[dict[str, Any]] = []
+        self._next_port = benchmark.port
+        self._addresses: dict[tuple[str | None, ...], str] = {}
+        self._busy: set[str] = set()
+
+    def run_all(self) -> None:
+        with self.run.controlled(), self._team:
+            state = "stopped"
+            try:
+                self.run.update(finished=False, state=None, controller=identify(os.getpid()))
+                due = self._due()
+                self._note_counts(running=1)
+                refused = self._log_in([design for design in self._designs if due[design.index]])
+                for design in self._designs:
+                    if due[design.index]:
+                        self._run_design(design, due[design.index], refused)
+                state = "finished"
+            finally:
+                self._note_counts(finished=True, state=state)
+
+    def _due(self) -> dict[int, list[int]]:
+        """The repeats still to run, by design."""
+        designs = {identity(design.index, design.contents): design for design in self._designs}
+        found: dict[tuple[int, int], rows.Row] = {}
+        for row in rows.read_rows(self.out) if self._resume else ():
+            design = designs.get(rows.identity_of(row))
+            if design and row["repeat"] in range(design.repeats):
+                found[design.index, row["repeat"]] = row
+        self.rows = list(found.values())
+        if self._resume:
+            self._say(f"Repeats in {self.out.name} already, and skipped: {len(found)}")
+        return {d.index: [at for at in range(d.repeats) if (d.index, at) not in found] for d in self._designs}
+
+    def _note_counts(self, running: int = 0, **fields: Any) -> None:
+        total = sum(design.repeats for design in self._designs)
+        failed = len(self.failed) + sum(each["repeats"] for each in self.skipped)
+        left = total - len(self.rows) - failed
+        counts = Counts(total, len(self.rows), failed, min(running, left), max(0, left - running))
+        self.run.update(counts=asdict(counts), **fields)
+
+    def _log_in(self, designs: list[Design]) -> dict[str, str]:
+        """To all the nodes that may get work, at once."""
+        needed = []
+        for design in designs:
+            aliases = list(self._nodes[design.index])
+            if design.per_node or all(self._team.nodes[alias].slots for alias in aliases):
+                aliases = list(dict(fill_nodes(self._team, aliases, design.workers, design.per_node)))
+            needed += [self._coordinator.alias, *aliases]
+        return self._team.log_in(needed)
+
+    def _run_design(self, design: Design, repeats: list[int], refused: dict[str, str]) -> None:
+        try:
+            stage = self._stage(design, refused)
+        except NodeError as error:
+            self._say(f"{design} is skipped: {error}")
+            self.skipped.append({"design_index": design.index, "repeats": len(repeats), "reason": str(error)})
+            return
+        for repeat in repeats:
+            self._note_counts(running=1)
+            self._record(design, repeat, stage, self._attempt(design, repeat, stage))
+
+    def _stage(self, design: Design, refused: dict[str, str]) -> Stage:
+        nodes, coordinator = self._nodes[design.index], self._coordinator.alias
+        assignment = fill_nodes(self._team, list(nodes), design.workers, design.per_node)
+        room = sum(count for _, count in assignment)
+        if room < design.workers:
+            raise NodeError(
+                f"{design.keys['K'].place}: K={design.workers} does not fit: there is room for {room} "
+                f"({describe(assignment) or 'no node'}). Add nodes, or raise workers_per_node."
+            )
+        aliases = Stage(coordinator, "", assignment).aliases
+        if down := {alias: refused[alias] for alias in aliases if alias in refused}:
+            raise node_failures(down)
+        given = self._benchmark.lan_ip or nodes.get(coordinator) or self._coordinator.lan_ip
+        return Stage(coordinator, given or self._find_address(aliases), assignment)
+
+    def _find_address(self, aliases: list[str]) -> str:
+        if tuple(aliases) not in self._addresses:
+            address = find_addresses(self._team, aliases, aliases[:1])[aliases[0]]
+            if address.unreached_by:
+                raise NodeError(describe_unreached(aliases[0], address))
+            self._addresses[tuple(aliases)] = address.ip
+        return self._addresses[tuple(aliases)]
+
+    def _attempt(self, design: Design, repeat: int, stage: Stage) -> Measured | Failure:
+        self._warn_if_busy(stage.aliases)
+        try:
+            port = self._own_ports[design.index] or self._team.free_port(stage.coordinator, self._next_port)
+        except NodeError as error:
+            return Failure("lost", str(error), time.monotonic(), stage.coordinator)
+        self._next_port = self._next_port if self._own_ports[design.index] else port + 1
+        path = log_path(self.run, design.index, repeat)
+        path.parent.mkdir(exist_ok=True)
+        with path.open("w", encoding="utf-8", buffering=1) as log:
+
+            def on_line(process: Process, stream: int, line: str) -> None:
+                log.write(f"{process.tag} {line}\n")
+                if self._on_line:
+                    self._on_line(process, stream, line)
+
+            return run_repeat(self._team, self._benchmark, design, repeat, stage, port, on_line)
+
+    def _warn_if_busy(self, aliases: list[str]) -> None:
+        """Asking also finds a login that has died meanwhile, so that the repeat gets a new one."""
+        live = [alias for alias in aliases if alias in self._team.helpers]
+        slots = successes(dict(in_parallel(live, lambda alias: self._team.call(alias, "facts.busy"))))
+        busy = {alias for alias, count in slots.items() if count}
+        if busy - self._busy:
+            self._say(f"warning: {fold_names(sorted(busy))}: busy with a sweep, which spoils timings")
+        self._busy = self._busy.difference(aliases) | busy
+
+    def _record(self, design: Design, repeat: int, stage: Stage, outcome: Measured | Failure) -> None:
+        facts = {"design_index": design.index, "repeat": repeat, "label": design.label}
+        facts |= {"assignment": [list(share) for share in stage.assignment]}
+        heading = f"{design}, K={design.workers}, repeat {repeat + 1}/{design.repeats}"
+        if isinstance(outcome, Failure):
+            details = {"error": outcome.message} | outcome.as_json()
+            del details["message"]
+            row = rows.make_row({}, facts | details, design.seed(repeat), design.contents)
+            rows.append_row(rows.failed_path(self.out), row)
+            self.failed.append(row)
+            self._say(f"{heading}: FAILED: {outcome}")
+            return
+        facts["launch_wall_s"] = round(outcome.wall, 6)
+        row = rows.make_row(outcome.result, facts, design.seed(repeat), design.contents)
+        rows.append_row(self.out, row)
+        self.rows.append(row)
+        self._say(f"{heading}: {outcome.wall:.3f} s")
+        if outcome.lingering:
+            self._say(
+                f"warning: {', '.join(map(str, outcome.lingering))} outlived the coordinator by "
+                f"{self._benchmark.linger:g} s (linger), and had to be ended"
+            )
+
+
+def _open_run(inventory: Inventory, options: Section) -> RunFolder:
+    """A new one, or under --resume the one named, or else the latest benchmark unless --out names a file."""
+    project, name = inventory.project, options.get("run")
+    out = options.optional("out", lambda value: Path(value.text()).expanduser().resolve())
+    if out:
+        rows.check_writable(out)
+    run = None
+    if "resume" in options and name and name.text() != "latest":
+        path = project.results / run_name(name)
+        run = RunFolder(path) if is_run(path) else None
+    elif "resume" in options:
+        earlier = [each for each in list_runs(project) if each.kind == "bench"]
+        run = next((each for each in reversed(earlier) if out in (None, rows.out_of(each))), None)
+    if run and run.kind != "bench":
+        raise InputError(f"--run: {run.name} is not a benchmark")
+    run = run or RunFolder.create(project, name, "bench")
+    run.make_latest()
+    if out:
+        run.update(out=os.path.relpath(out, run.path.resolve()))
+    return run

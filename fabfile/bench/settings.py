@@ -1,0 +1,98 @@
+"""A benchmark file, on top of the `bench:` section of hosts.yaml."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cluster.inventory import FILE_NAME, Inventory
+from ..cluster.node import Node, existing_file, ssh_word
+from ..config.loader import load_yaml
+from ..config.placeholders import NODE_NAMES, Command, compile_command
+from ..config.value import Section, Value
+from ..errors import InputError
+from .designs import OUR_KEYS, Design, read_designs, split_lan_ip
+
+_KEYS = (
+    *("coordinator", "port", "coordinator_command", "worker_command", "designs", "params"),
+    *("ready", "timeout", "linger", "cwd", "env"),
+)
+_BUILT_INS = NODE_NAMES | {"port", "host", "connect", "seed", "repeat", "design", "design_index", *OUR_KEYS}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    coordinator: Node | None
+    lan_ip: str | None
+    port: int
+    coordinator_command: Command
+    worker_command: Command
+    ready: re.Pattern[str] | None
+    timeout: float
+    linger: float
+    cwd: str
+    env: dict[str, str]
+    designs: list[Design]
+
+    @property
+    def placeholders(self) -> frozenset[str]:
+        return self.coordinator_command.names | self.worker_command.names
+
+
+def read_benchmark(inventory: Inventory, config: Value | None) -> Benchmark:
+    keys = _merged_keys(inventory, config)
+    designs = read_designs(keys.required("designs"), keys.or_blank("params"))
+    names = _BUILT_INS.union(*(design.contents for design in designs))
+    coordinator, lan_ip = _read_coordinator(inventory, keys.get("coordinator"))
+    return Benchmark(
+        coordinator=coordinator,
+        lan_ip=lan_ip,
+        port=keys.read("port", Value.port, 50600),
+        coordinator_command=compile_command(_command(keys, "coordinator_command"), names),
+        worker_command=compile_command(_command(keys, "worker_command"), names | {"id"}),
+        ready=keys.optional("ready", _pattern),
+        timeout=keys.read("timeout", Value.seconds, 1800.0),
+        linger=keys.read("linger", Value.seconds, 10.0),
+        cwd=keys.read("cwd", Value.inner_path, "."),
+        env=keys.read("env", Value.env, {}),
+        designs=designs,
+    )
+
+
+def _merged_keys(inventory: Inventory, config: Value | None) -> Section:
+    defaults = inventory.keys.or_blank("bench").section(("config", *_KEYS))
+    if config:
+        path = Path(config.text()).expanduser()
+    elif "config" in defaults:
+        path = Path(os.path.relpath(existing_file(defaults["config"], inventory.project.root)))
+    elif "designs" in defaults:
+        return defaults
+    else:
+        raise InputError(f"name a benchmark file with --config, or as config under bench: in {FILE_NAME}")
+    return load_yaml(path).section(_KEYS).over(defaults, merge=["params", "env"])
+
+
+def _command(keys: Section, key: str) -> Value:
+    if key not in keys:
+        raise keys.origin.error(f"the key '{key}' is missing. Set it here, or under bench: in {FILE_NAME}.")
+    return keys[key]
+
+
+def _read_coordinator(inventory: Inventory, value: Value | None) -> tuple[Node | None, str | None]:
+    if value is None:
+        return None, None
+    if isinstance(value.data, dict):
+        keys = value.section(("alias", "lan_ip"))
+        alias, lan_ip = keys.required("alias"), keys.optional("lan_ip", ssh_word)
+    else:
+        alias, lan_ip = split_lan_ip(value)
+    return inventory.find(alias.text().strip(), alias), lan_ip
+
+
+def _pattern(value: Value) -> re.Pattern[str]:
+    try:
+        return re.compile(value.text())
+    except re.error as error:
+        raise value.error(f"not a regular expression: {error}") from None

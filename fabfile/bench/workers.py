@@ -1,0 +1,94 @@
+"""`launch-workers`: K copies of one command, as a run."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..cluster.inventory import Project
+from ..config.placeholders import NODE_NAMES, Command
+from ..config.value import Section, Value
+from ..errors import InputError, Say
+from ..gang.failure import Failure
+from ..gang.gang import Gang, OnLine
+from ..gang.process import Process
+from ..gang.recorded import FIRST_BREATH, GangRun, check_new_run
+from ..gang.team import Team
+from .placement import MAX_WORKERS, Assignment, describe, fill_nodes, node_of_each
+
+PLACEHOLDERS = NODE_NAMES | {"id", "connect", "K"}
+
+
+@dataclass(frozen=True)
+class Launched:
+    run: str
+    assignment: Assignment
+    failure: Failure | None
+
+    def as_json(self) -> dict[str, Any]:
+        workers = [{"id": at, "node": alias} for at, alias in enumerate(node_of_each(self.assignment))]
+        failure = self.failure and self.failure.as_json()
+        return {"run": self.run, "assignment": self.assignment, "workers": workers, "failure": failure}
+
+
+def launch_workers(
+    team: Team, project: Project, command: Command, options: Section, say: Say, on_line: OnLine
+) -> Launched:
+    """`options` holds count, per-node, connect, run, attach and timeout."""
+    attach = "attach" in options
+    connect = options.read("connect", _host_and_port, "")
+    timeout = options.optional("timeout", Value.seconds)
+    if "connect" in command.names and not connect:
+        raise InputError("the command uses {connect}: give --connect HOST:PORT")
+    if timeout and not attach:
+        raise InputError("--timeout needs --attach. End detached workers with the task 'stop'.")
+    check_new_run(project, options.get("run"))
+    assignment = _place(team, options)
+    aliases = [alias for alias, _ in assignment]
+    team.require(aliases)
+    workers = _workers(node_of_each(assignment), command, connect)
+    run = GangRun(project, options.get("run"), "workers", [team.nodes[alias] for alias in aliases])
+    shown = on_line if attach else None
+    with run.controlled(), Gang(team, aliases, on_line=shown, timeout=timeout, record=run.folder.id) as gang:
+        run.follow(gang, workers)
+        if attach:
+            say(f"Run {run.folder.name}: {describe(assignment)}. Ctrl-C ends the workers.")
+        gang.start(workers)
+        if attach:
+            gang.wait()
+        elif gang.wait_ready() and not gang.wait(patience=FIRST_BREATH) and not gang.failure:
+            run.release()
+    return Launched(run.folder.name, assignment, gang.failure)
+
+
+def _place(team: Team, options: Section) -> Assignment:
+    count, per_node = (
+        options.optional(key, lambda value: value.integer(1, MAX_WORKERS)) for key in ("count", "per-node")
+    )
+    assignment = fill_nodes(team, list(team.nodes), count, per_node)
+    placed = sum(share for _, share in assignment)
+    if placed > MAX_WORKERS:
+        raise InputError(f"that is more than the limit of {MAX_WORKERS:,} workers")
+    if count and placed < count:
+        raise options["count"].error(
+            f"{count} workers do not fit: there is room for {placed} ({describe(assignment)}). "
+            "Allow more on each node with --per-node."
+        )
+    return assignment
+
+
+def _workers(nodes: list[str], command: Command, connect: str) -> list[Process]:
+    def worker(number: int, alias: str) -> Process:
+        values = {"id": str(number), "connect": connect, "K": str(len(nodes))}
+        env = {f"FABFLEET_{name.upper()}": text for name, text in values.items()}
+        return Process(alias, "worker", number, command, values, env)
+
+    return [worker(number, alias) for number, alias in enumerate(nodes)]
+
+
+def _host_and_port(value: Value) -> str:
+    match = re.fullmatch(r"\S+:([0-9]{1,5})", value.text().strip())
+    if not match or not 0 < int(match[1]) < 65536:
+        raise value.error(f"expected HOST:PORT, found '{value.text()}'")
+    return match[0]

@@ -1,0 +1,102 @@
+"""`launch`: finds the nodes' addresses, then runs the gang, again after a failure if that was asked."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from ..cluster.inventory import Project
+from ..config.value import Value
+from ..errors import FleetError, Say
+from ..gang.addresses import Address, describe_unreached, find_addresses
+from ..gang.failure import Failure
+from ..gang.gang import Gang, OnLine
+from ..gang.process import Process
+from ..gang.recorded import FIRST_BREATH, GangRun
+from ..gang.team import Team
+from ..node.processes import GRACE
+from .layout import Member, seats
+from .mpi import Mpirun, common_subnet, require_mpi
+from .recipe import Recipe
+from .roles import role_processes
+
+_LIFELINE_PORT = 29400
+
+
+class Job:
+    def __init__(self, team: Team, members: list[Member], recipe: Recipe, say: Say, on_line: OnLine) -> None:
+        """Logs in and looks at the network. Starts nothing."""
+        self._team, self._recipe, self._say, self._on_line = team, recipe, say, on_line
+        team.require()
+        self.addresses: dict[str, Address] = find_addresses(team, [member.alias for member in members])
+        self.members = [
+            replace(member, workers=team.helpers[member.alias].slots) if member.workers is None else member
+            for member in members
+        ]
+        self._chief = members[0].alias
+        self.subnet = None
+        if recipe.mpi:
+            # mpirun numbers the ranks machine by machine.
+            machines = [address.machine for address in self.addresses.values()]
+            self.members.sort(key=lambda member: machines.index(self.addresses[member.alias].machine))
+            taking_part = [each.alias for each in self.members if each.workers or each.alias == self._chief]
+            self.subnet = common_subnet({alias: self.addresses[alias] for alias in taking_part})
+            require_mpi(team, taking_part)
+        self.seats = seats(self.members)
+        self._check_reach()
+        self.run: GangRun | None = None
+        self.restarts = 0
+
+    def _check_reach(self) -> None:
+        """All must reach the chief and rank 0. Whether they dial the rest is up to the program."""
+        dialled = (self._chief, next(seat.node for seat in self.seats if seat.role == "worker"))
+        for alias, address in self.addresses.items():
+            if address.unreached_by and (alias in dialled or self._recipe.mpi):
+                raise FleetError(describe_unreached(alias, address))
+            if address.unreached_by:
+                self._say(f"warning: {describe_unreached(alias, address)}")
+
+    def carry_out(self, project: Project, name: Value | None) -> Failure | None:
+        """The job forms a run if it is detached or has a name."""
+        if name or self._recipe.detach:
+            self.run = GangRun(project, name, "launch", self._team.nodes.values())
+        most = self._recipe.max_restarts
+        with self.run.controlled() if self.run else contextlib.nullcontext():
+            while True:
+                failure = self._attempt()
+                if failure is None or failure.kind == "cancelled" or self.restarts == most:
+                    return failure
+                self.restarts += 1
+                self._say(f"{failure}\nStarting again: restart {self.restarts} of {most}")
+
+    def _attempt(self) -> Failure | None:
+        team, recipe, chief = self._team, self._recipe, self._chief
+        processes = role_processes(team, self.seats, self.addresses, recipe, self.restarts)
+        workers = [process for process in processes if not process.service]
+        mpi = Mpirun(chief, workers, self.addresses, self.subnet) if self.subnet else None
+        lifeline = (
+            (self.addresses[chief].ip, team.free_port(chief, _LIFELINE_PORT)) if recipe.detach else None
+        )
+
+        def on_line(process: Process, stream: int, line: str) -> None:
+            if not (mpi and mpi.takes(process, line)) and not recipe.detach:
+                self._on_line(process, stream, line)
+
+        aliases = [member.alias for member in self.members]
+        record = self.run.folder.id if self.run else None
+        with Gang(team, aliases, on_line=on_line, timeout=recipe.timeout, record=record) as gang:
+            if self.run:
+                self.run.follow(gang, [*processes, *([mpi.process] if mpi else [])])
+            gang.start(processes)
+            if gang.wait_ready() and mpi:
+                mpi.start(gang)
+            workers_done = gang.wait(patience=FIRST_BREATH) if recipe.detach else gang.wait()
+            if workers_done:
+                gang.wait(processes, patience=GRACE)  # servers may be about to end by themselves
+            elif self.run and lifeline and not gang.failure:
+                self.run.release(lifeline)
+        failure = gang.failure
+        if failure and workers_done:
+            self._say(f"warning: after all workers had finished, {failure}")
+            return None
+        return mpi.explain(failure) if mpi and failure else failure

@@ -1,0 +1,60 @@
+"""What each role runs, and how: the flags of `launch`, checked."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ..config.placeholders import NODE_NAMES, Command, compile_command
+from ..config.value import Section, Value
+from ..errors import InputError
+
+PLACEHOLDERS = NODE_NAMES | {"role", "rank"}
+_HETU_ROLE = "import hetu; hetu.{0}_init(); hetu.{0}_finish()"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    commands: dict[str, Command]
+    """By role."""
+    env: dict[str, str]
+    mpi: bool
+    detach: bool
+    max_restarts: int
+    timeout: float | None
+
+
+def read_recipe(options: Section, command: Command) -> Recipe:
+    hetu = options.optional("preset", lambda value: value.choice(["hetu"])) is not None
+    recipe = Recipe(
+        commands={"worker": command}
+        | {role: _role_command(options, role, command, hetu) for role in ("server", "scheduler")},
+        env=({"DMLC_PS_VAN_TYPE": "p3"} if hetu else {})
+        | dict(map(_variable, options.or_blank("env").items())),
+        mpi=hetu or "mpi" in options,
+        detach="detach" in options,
+        max_restarts=options.read("max-restarts", Value.integer, 0),
+        timeout=options.optional("timeout", Value.seconds),
+    )
+    if recipe.detach and (recipe.max_restarts or recipe.timeout):
+        raise InputError("--max-restarts and --timeout need the controller to stay: leave out --detach")
+    return recipe
+
+
+def _role_command(options: Section, role: str, usual: Command, hetu: bool) -> Command:
+    if f"{role}-cmd" in options:
+        return compile_command(options[f"{role}-cmd"], PLACEHOLDERS)
+    if not hetu:
+        return usual
+    # The workers' Python is the one that has Hetu, if their command names one.
+    first = usual.spec["argv"][0] if "argv" in usual.spec else usual.spec["sh"].split()[:1]
+    names_python = len(first) == 1 and re.fullmatch(r"([\w.~/-]*/)?python[\d.]*", first[0])
+    script = f"exec {first[0] if names_python else '{python}'} -c '{_HETU_ROLE.format(role)}'"
+    return compile_command(Value(script, "--preset"), PLACEHOLDERS)
+
+
+def _variable(value: Value) -> tuple[str, str]:
+    match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", value.text(), re.S)
+    if not match:
+        raise value.error(f"expected NAME=VALUE, found '{value.text()}'")
+    return match[1], match[2]
