@@ -105,6 +105,8 @@ class Mpirun:
         """Whether a line of output was meant for us, not for the user."""
         if process.role not in _OWN_ROLES or not self._gang:
             return False
+        if "rsh probe returned unhandled shell" in line:  # so it writes for sh, as we want
+            return True
         if self._blamed is None and (blame := _BLAME.search(line)):
             self._blamed = int(blame[1] or blame[2])
         request = re.search(rf"{self._marker} +(\S+) +(.*)", line)

@@ -1,0 +1,279 @@
+"""`launch` on nodes that are network namespaces, with real torch, Open MPI and ps-lite."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from support.fleet import REPOSITORY
+from support.waiting import lacking, need, wait_until
+
+CLIENTS = REPOSITORY / ".venv-clients"
+SHOW_ENV = (
+    "import json, os, sys; "
+    "print(json.dumps({k: v for k, v in os.environ.items() if k.startswith(tuple(sys.argv[1:]))}))"
+)
+
+
+def client(name):
+    return str(CLIENTS / "bin/python") if (CLIENTS / f"installed-{name}").exists() else lacking(name)
+
+
+def add_interface(lan, alias, name, address):
+    """One that leads nowhere."""
+    lan.network.hosts[alias].sh(
+        f"ip link add {name} type bridge; ip addr add {address} dev {name}; ip link set {name} up"
+    )
+
+
+def awkward_nodes(lan, python=sys.executable):
+    """Each has another name for its interface, and a docker0 that is listed before it."""
+    for alias, interface, slots in (("node1", "enp3s0", 2), ("node2", "wlan7", 1)):
+        lan.add_node(alias, interface=interface, slots=slots, python=python)
+        lan.network.hosts[alias].sh(
+            "ip link add docker0 index 500 type bridge; ip addr add 172.17.0.1/16 dev docker0;"
+            "ip link set docker0 up"
+        )
+
+
+def said(done):
+    """Each tagged line of stdout, by its tag."""
+    return dict(re.findall(r"^\[(\S+ \S+ \d+)\] (.*)$", done.stdout, re.M))
+
+
+def cluster(lan, *nodes):
+    return lan.write("cluster.yml", {"nodes": list(nodes)}).name
+
+
+def test_torch_sums_across_nodes(lan):
+    awkward_nodes(lan, client("torch"))
+    lan.write(
+        "train.py",
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "value = torch.tensor([10 ** dist.get_rank()])\n"
+        "dist.all_reduce(value)\n"
+        "print(value.item())\n"
+        "dist.destroy_process_group()\n",
+    )
+    done = lan.run("launch", "--cmd", "{python} train.py")
+    assert said(done) == {"node1 worker 0": "111", "node1 worker 1": "111", "node2 worker 2": "111"}
+    assert re.search(r"node1 +10.77.1.2 +enp3s0 +0 +2 +0-1 +chief\nnode2 +10.77.1.3 +wlan7", done.stdout)
+    assert done.stdout.index("wlan7") < done.stdout.index("[node")
+
+
+MPI_SUM = (
+    "import os, socket, sys; from mpi4py.MPI import COMM_WORLD as world\n"
+    "print(world.allreduce(10 ** world.rank), world.rank, os.environ['RANK'], socket.gethostname(),"
+    " os.environ['GLOO_SOCKET_IFNAME'], os.path.exists('hosts.yaml'), sys.argv[1:])"
+)
+
+
+def test_mpi4py_sums_across_nodes_that_have_no_keys_for_each_other(lan):
+    need("mpirun")
+    awkward_nodes(lan)
+    name = cluster(lan, {"host": "node1", "workers": 2}, {"host": "node2", "workers": 1, "chief": True})
+    words = ["a b", ":", "$x'", ""]
+    done = lan.run("launch", "-c", name, "--mpi", "--", client("mpi4py"), "-c", MPI_SUM, *words)
+    assert said(done) == {
+        "node2 worker 0": f"111 0 0 node2 wlan7 True {words}",
+        "node1 worker 1": f"111 1 1 node1 enp3s0 True {words}",
+        "node1 worker 2": f"111 2 2 node1 enp3s0 True {words}",
+    }
+    assert "MPI uses 10.77.0.0/16" in done.stdout
+    assert done.stderr == ""
+
+
+def test_mpi_runs_on_one_machine_that_is_several_nodes(fleet):
+    need("mpirun")
+    fleet.add_local("a", python=client("mpi4py"))
+    fleet.add_node("b", python=client("mpi4py"), slots=2)
+    fleet.write("sum.py", MPI_SUM)
+    lines = said(fleet.run("launch", "--mpi", "--cmd", "{python} sum.py"))
+    assert {tag: line[:7] for tag, line in lines.items()} == {
+        "a worker 0": "111 0 0",
+        "b worker 1": "111 1 1",
+        "b worker 2": "111 2 2",
+    }
+
+
+def test_mpi_abort_is_laid_at_the_rank_that_called_it(lan):
+    need("mpirun")
+    awkward_nodes(lan, client("mpi4py"))
+    lan.write(
+        "abort.py",
+        "from mpi4py.MPI import COMM_WORLD as world\n"
+        "if world.rank == 2: print('giving up'); world.Abort(5)\n"
+        "world.barrier()\n",
+    )
+    failure = lan.run("launch", "--mpi", "--json", "--cmd", "{python} abort.py", expect=1).json["failure"]
+    assert (failure["node"], failure["rank"]) == ("node2", 2)
+    assert "giving up" in failure["last_lines"]
+
+
+def test_a_ps_lite_job_sums_across_nodes(lan):
+    awkward_nodes(lan, client("mxnet"))
+    lan.write(
+        "train.py",
+        "import mxnet as mx\n"
+        "store = mx.kv.create('dist_sync')\n"
+        "value = mx.nd.zeros(1)\n"
+        "store.init(0, value)\n"
+        "store.push(0, mx.nd.array([10 ** store.rank]))\n"
+        "store.pull(0, out=value)\n"
+        "print(int(value.asscalar()))\n",
+    )
+    one_each = {"servers": 1, "workers": 1}
+    name = cluster(lan, {"host": "node1", "chief": True, **one_each}, {"host": "node2", **one_each})
+    done = lan.run("launch", "--config", name, "--timeout", "150", "--cmd", "{python} train.py")
+    assert said(done) == {"node1 worker 0": "11", "node2 worker 1": "11"}
+
+
+def test_every_role_gets_its_variables_and_servers_that_stay_are_ended(lan):
+    awkward_nodes(lan)
+    lan.configure(nodes={"node1": {"env": {"NCCL_SOCKET_IFNAME": "mine"}}})
+    name = cluster(
+        lan, {"host": "node1", "servers": 1, "workers": 2}, {"host": "node2", "workers": 1, "chief": 1}
+    )
+    lan.write("show.py", SHOW_ENV)
+    show = "{python} show.py DMLC_ RANK LOCAL_ WORLD_ NODE_RANK NNODES MASTER_ GLOO_ NCCL_ MINE"
+    lines = said(
+        lan.run(
+            "launch", "-c", name, "--env", "MINE=a=b", "--cmd", show, "--server-cmd", f"{show}; sleep 600"
+        )
+    )
+    ps_lite = {"DMLC_PS_ROOT_URI": "10.77.1.3", "DMLC_PS_ROOT_PORT": "13100", "DMLC_NUM_SERVER": "1"}
+    ps_lite |= {"DMLC_NUM_WORKER": "3", "DMLC_NODE_HOST": "10.77.1.2", "DMLC_INTERFACE": "enp3s0"}
+    on_node1 = ps_lite | {"GLOO_SOCKET_IFNAME": "enp3s0", "NCCL_SOCKET_IFNAME": "mine", "MINE": "a=b"}
+    assert json.loads(lines["node1 server 0"]) == on_node1 | {"DMLC_ROLE": "server"}
+    assert json.loads(lines["node1 worker 2"]) == on_node1 | {
+        "DMLC_ROLE": "worker",
+        "RANK": "2",
+        "LOCAL_RANK": "1",
+        "WORLD_SIZE": "3",
+        "LOCAL_WORLD_SIZE": "2",
+        "NODE_RANK": "1",
+        "NNODES": "2",
+        "MASTER_ADDR": "10.77.1.3",
+        "MASTER_PORT": "29500",
+    }
+    assert json.loads(lines["node2 scheduler 0"])["DMLC_ROLE"] == "scheduler"
+
+
+def test_a_subnet_that_all_have_but_that_carries_nothing_is_passed_over(lan):
+    """The logins come in on that subnet, so only trying it shows that the nodes are cut off there."""
+    lan.add_nodes(a=1, b=1)
+    hosts = lan.network.hosts
+    hosts["a"].sh(f"ip link add ib0 type veth peer name fast1 netns {hosts['b'].pid}")
+    hosts["a"].sh("ip addr add 10.88.0.1/24 dev ib0; ip link set ib0 up")
+    hosts["b"].sh("ip addr add 10.88.0.2/24 dev fast1; ip link set fast1 up")
+    lan.network.cut("a", "b")
+    done = lan.run("launch", "--cmd", "echo $MASTER_ADDR $GLOO_SOCKET_IFNAME")
+    assert said(done) == {"a worker 0": "10.88.0.1 ib0", "b worker 1": "10.88.0.1 fast1"}
+
+
+def test_a_chief_that_a_node_cannot_reach_is_named_before_anything_starts(lan):
+    lan.add_nodes(a=1, b=1)
+    lan.network.cut("a", "b")
+    done = lan.run("launch", "--cmd", "echo started", expect=1)
+    assert "b cannot reach a" in done.stderr
+    assert not said(done)
+
+
+def test_without_a_common_subnet_mpi_says_which_nodes_disagree(lan):
+    lan.add_nodes(a=1, b=1)
+    lan.add_node("c", lan_ip="10.99.0.3")
+    add_interface(lan, "c", "other0", "10.99.0.3/24")
+    done = lan.run("launch", "--mpi", "--cmd", "true", expect=1)
+    assert "a,b in 10.77.0.0/16; c in 10.99.0.0/24" in done.stderr
+
+
+def test_the_hetu_preset_runs_its_role_commands_and_mpi(fleet):
+    """Hetu itself needs GPUs, so a module of that name shows what is called."""
+    need("mpirun")
+    fleet.add_local("a")
+    fleet.write("hetu.py", "def __getattr__(name):\n    return lambda: print(name, end=' ')\n")
+    name = cluster(fleet, {"host": "a", "servers": 1, "workers": 1, "chief": True})
+    done = fleet.run(
+        "launch", "-c", name, "--preset", "hetu", "--cmd", "echo $DMLC_PS_VAN_TYPE $OMPI_COMM_WORLD_SIZE"
+    )
+    assert said(done) == {
+        "a scheduler 0": "scheduler_init scheduler_finish ",
+        "a server 0": "server_init server_finish ",
+        "a worker 0": "p3 1",
+    }
+
+
+def test_the_rank_that_failed_first_is_named_and_not_its_victims(lan):
+    lan.add_nodes(a=1, b=1, c=1)
+    lan.write(
+        "train.py",
+        """import os, socket, time
+rank, master = int(os.environ["RANK"]), (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+if rank == 0:
+    server = socket.create_server(master)
+    peers = {peer.recv(1): peer for peer in [server.accept()[0] for _ in range(2)]}
+    peers[b"2"].send(b"!")
+    peers[b"2"].recv(1)
+    raise ConnectionResetError("rank 2 has gone")
+while (line := socket.socket()).connect_ex(master):
+    time.sleep(0.02)
+line.send(str(rank).encode())
+if line.recv(1):
+    print("out of memory")
+    os._exit(9)
+raise EOFError
+""",
+    )
+    done = lan.run("launch", "--cmd", "{python} train.py", expect=1)
+    assert done.stderr.endswith("worker 2 on c ended with status 9. Its last lines:\n    out of memory\n")
+
+
+@pytest.mark.parametrize(("most", "status"), [(1, 1), (2, 0)])
+def test_a_failed_job_is_started_again_as_often_as_allowed(fleet, most, status):
+    fleet.add_nodes(a=1, b=1)
+    script = (
+        "if [ $FABFLEET_RESTART_COUNT = 2 ]; then :; elif [ {rank} = 1 ]; then exit 4; else sleep 600; fi"
+    )
+    done = fleet.run("launch", "--max-restarts", most, "--json", "--cmd", script, expect=status)
+    assert done.json["restarts"] == most
+    assert done.stderr.count("worker 1 on b ended with status 4") == 2
+
+
+def state_of(fleet):
+    (run,) = fleet.run("status", "--json").json["runs"]
+    return run["state"], run["ok"], run["failed"], run["running"]
+
+
+@pytest.mark.parametrize(("code", "after"), [(0, ("finished", 4, 0, 0)), (3, ("failed", 2, 1, 0))])
+def test_a_detached_job_ends_on_all_nodes_without_the_controller(lan, tmp_path, code, after):
+    lan.add_nodes(a=1, b=1, c=1)
+    name = cluster(
+        lan,
+        {"host": "a", "workers": 1, "chief": True},
+        {"host": "b", "workers": 1},
+        {"host": "c", "servers": 1},
+    )
+    go = tmp_path / "go"
+    script = f"until [ {{role}} = worker -a -e '{go}' ]; do sleep 0.1; done; [ {code} = 0 ] && exit;"
+    lan.run("launch", "-c", name, "--detach", "--cmd", script + f"[ {{rank}} = 1 ] && exit {code}; sleep 600")
+    assert state_of(lan) == ("running", 0, 0, 4)
+    lan.close_masters()
+    go.touch()
+    lan.assert_no_processes()
+    assert state_of(lan) == after
+
+
+def test_a_detached_mpi_job_goes_on_and_leaves_its_logs(lan, tmp_path):
+    need("mpirun")
+    awkward_nodes(lan, client("mpi4py"))
+    lan.write("sum.py", MPI_SUM)
+    script = f"until [ -e '{tmp_path}/go' ]; do sleep 0.1; done; {{python}} sum.py"
+    lan.run("launch", "--mpi", "--detach", "--cmd", script)
+    lan.close_masters()
+    (tmp_path / "go").touch()
+    wait_until(lambda: not lan.processes())
+    assert state_of(lan) == ("finished", 4, 0, 0)
+    (log,) = lan.workdir("node2").glob(".fabfleet/gangs/*/node2/worker-2.log")
+    assert log.read_text().startswith("111 2 2 node2")
