@@ -8,6 +8,29 @@ from support.rental import TOKEN, rental_fixture  # noqa: F401
 RENTED = ("--inventory", "rented.yaml")
 
 
+def test_status_scatter_and_launch_work_on_the_written_inventory(rental):
+    fleet = rental.fleet
+    rental.add_node(gpus=2), rental.add_node(gpus=1)
+    rental.bootstrap("--write-hosts", "rented.yaml")
+    nodes = fleet.run("status", *RENTED, "--json").json["nodes"]
+    assert [(node["alias"], node["slots"], len(node["gpus"])) for node in nodes] == [
+        ("node0", 2, 2),
+        ("node1", 1, 1),
+    ]
+
+    fleet.write(
+        "sweep.yaml", {"command": 'echo "[$CUDA_VISIBLE_DEVICES]"', "gpus": 1, "grid": {"i": {"range": 6}}}
+    )
+    fleet.run("scatter", *RENTED, "--configs", "sweep.yaml")
+    assert [row["status"] for row in fleet.rows()] == ["ok"] * 6
+    placed = {(row["node"], *row["result"]) for row in fleet.rows()}
+    assert placed <= {("node0", 0), ("node0", 1), ("node1", 0)} and all(len(place) == 2 for place in placed)
+
+    fleet.run("launch", *RENTED, "--cmd", "touch ~/rank-$RANK-of-$WORLD_SIZE")
+    ranks = [sorted(path.name for path in node.home.glob("rank-*")) for node in rental.nodes]
+    assert ranks == [["rank-0-of-3", "rank-1-of-3"], ["rank-2-of-3"]]
+
+
 def test_a_sync_to_the_rentals_leaves_out_the_key_the_manifest_and_what_the_project_excludes(rental):
     fleet, node = rental.fleet, rental.add_node()
     fleet.configure(project={"exclude": ["paper"]})
