@@ -90,7 +90,8 @@ def test_a_port_in_use_is_skipped_and_never_dialled(fleet):
         fleet.run("bench")
         assert rows(fleet)[0]["port"] > taken.getsockname()[1]
         taken.setblocking(False)
-        pytest.raises(BlockingIOError, taken.accept)
+        with pytest.raises(BlockingIOError):
+            taken.accept()
 
 
 def test_a_designs_keys_arrive_as_text_and_the_coordinators_fields_are_kept(fleet):

@@ -11,7 +11,18 @@ from ..config.value import Section, Value
 from .inventory import Inventory
 from .node import Node
 
-SLURM_KEYS = ("login", "partition", "account", "time", "cpus", "memory", "gpus", "throttle", "directives")
+SLURM_KEYS = (
+    "login",
+    "partition",
+    "account",
+    "time",
+    "cpus",
+    "memory",
+    "gpus",
+    "throttle",
+    "tasks",
+    "directives",
+)
 
 _MEGABYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10, "t": 2**20}
 
@@ -31,6 +42,8 @@ class SlurmSettings:
     """For each node: a count, or a type and a count such as `a100:2`."""
     throttle: int | None = None
     """How many tasks of an array may run at once."""
+    tasks: int | None = None
+    """Into how many array tasks, at most, a sweep's cells are packed."""
     directives: tuple[str, ...] = ()
 
     def options(self) -> list[str]:
@@ -64,6 +77,7 @@ def read_slurm_settings(inventory: Inventory, *overrides: Section) -> SlurmSetti
         memory=keys.optional("memory", _memory),
         gpus=keys.optional("gpus", _gpus),
         throttle=keys.optional("throttle", Value.count),
+        tasks=keys.optional("tasks", Value.count),
         directives=keys.read("directives", _directives, ()),
     )
 

@@ -49,6 +49,10 @@ def sweep_run(flags: Flags, *, resuming: bool) -> RunFolder:
 def begin_again(flags: Flags, store: Store) -> Round:
     earlier = store.header["engine"] if store.round else store.run.info["engine"]
     engine = choose_engine(flags, earlier)
+    if engine.settings["name"] != earlier["name"] and not store.run.finished:
+        raise InputError(
+            f"{store.run.name} may still be running on {earlier['name']}. Stop it before changing engines."
+        )
     configs = flags.read("configs", Value.items, stored_configs(store, flags.inventory))
     round = Round.read(engine, configs, no_sync="no-sync" in flags, detach="detach" in flags)
     round.begin(store)

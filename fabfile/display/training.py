@@ -21,5 +21,12 @@ def layout_table(members: list[Member], seats: list[Seat], addresses: Mapping[st
         network = [addresses[alias].ip, addresses[alias].interface] if addresses else []
         return [alias, *network, len(ranks.get((alias, "server"), [])), len(own), span, ", ".join(duties)]
 
-    headers = ["node", *(["address", "interface"] if addresses else []), "servers", "workers", "ranks", "also"]
+    headers = [
+        "node",
+        *(["address", "interface"] if addresses else []),
+        "servers",
+        "workers",
+        "ranks",
+        "also",
+    ]
     return table(headers, [row(member.alias) for member in members])

@@ -32,8 +32,8 @@ def checked_offset(fd: int, cursor: list[int] | None) -> int:
     return cursor[0] if cursor and cursor_at(fd, cursor[0]) == cursor else 0
 
 
-def send_attempts(wire: Wire, name: str, folder: str, fd: int, start: int, end: int) -> None:
-    """Those that ended between two offsets of the journal in `folder`."""
+def send_attempts(wire: Wire, name: str | None, folder: str, fd: int, start: int, end: int) -> None:
+    """Those that ended between two offsets of the journal in `folder`. One without a name is read only once."""
     records: list[dict[str, Any]] = []
     at = start
     size = 0

@@ -27,9 +27,12 @@ def report(session: Session) -> dict[str, Any]:
 
 def busy(session: Session) -> int:
     """Slots that sweeps hold. Asking also ends whatever a killed pool or gang left behind."""
-    ledger = Ledger(session.alias)
-    with ledger.locked():
-        return busy_slots(ledger.entries())
+    return busy_slots(Ledger(session.alias).reap())
+
+
+def login_address(session: Session) -> str | None:
+    """The address at which this login arrived."""
+    return "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]) or None
 
 
 def has_program(session: Session, name: str) -> bool:

@@ -129,14 +129,11 @@ class Journal:
             status, again = "failed", False
         else:
             again = status != "ok"
-        record = {
-            "cell": cell,
-            "id": started.attempt,
-            "round": ticket.round,
-            "status": status,
-            "again": again,
-        }
-        return {**record, "started": started.time, "slot": started.slot, "slots": ticket.slots, **fields}
+        which = {"cell": cell, "id": started.attempt, "round": ticket.round}
+        where = {"started": started.time, "slot": started.slot, "slots": ticket.slots}
+        # Under a scheduler only the task knows where it runs.
+        node = {"node": self.rounds[ticket.round]["node"]} if "node" in self.rounds[ticket.round] else {}
+        return {**which, "status": status, "again": again, **where, **node, **fields}
 
     def _apply(self, event: list[Any]) -> None:
         kind = event[0]

@@ -61,6 +61,11 @@ class Ledger:
             remove_file(path)
         return live
 
+    def reap(self) -> list[dict[str, Any]]:
+        """As `entries`, for a caller that does not hold the lock."""
+        with self.locked():
+            return self.entries()
+
     def touch(self) -> None:
         """Keeps cleaners of temporary folders away from a run that takes weeks."""
         for name in os.listdir(self.folder):

@@ -85,8 +85,8 @@ def core_count() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def program(module: str, *arguments: str) -> list[str]:
+def program(module: str, *arguments: str, home: str | None = None) -> list[str]:
     """The command line that runs `main` of one of this package's modules in a new process."""
-    parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    parent = home or os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     code = f"import sys; sys.path.insert(0, {parent!r}); from {__package__}.{module} import main; main()"
     return [os.path.realpath(sys.executable), "-I", "-S", "-X", "utf8", "-c", code, *arguments]

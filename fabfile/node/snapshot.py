@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .files import list_folder, read_json, remove_tree, write_json
 from .mirror import lock_workdir, read_manifest
@@ -22,18 +22,30 @@ def make(session: Session, folder: str, digest: str | None, outputs: list[str], 
         manifest = read_manifest(session)
         if not sent and digest not in (None, manifest["digest"]):
             return False
-        remove_tree(folder)
-        os.makedirs(folder)
         if sent:
-            from .archive import unpack_stream
-
-            unpack_stream(session.wire.receive_stream(), folder)
+            unpack_into(folder, session.wire.receive_stream())
         else:
+            remove_tree(folder)
+            os.makedirs(folder)
             _copy(session.workdir, folder, manifest["files"])
-        clear_outputs(folder, outputs, session.workdir)
-        _link_the_rest(session.workdir, folder, set(manifest["files"]), outputs)
-    write_json(folder + ".json", {"outputs": outputs, "files": _files_in(folder)})
+        complete(folder, outputs, session.workdir, set(manifest["files"]))
     return True
+
+
+def unpack_into(folder: str, archive: Iterator[bytes]) -> None:
+    from .archive import unpack_stream
+
+    remove_tree(folder)
+    os.makedirs(folder)
+    unpack_stream(archive, folder)
+
+
+def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[str]) -> None:
+    """Empties the outputs, links the node's own files, and marks the copy as whole."""
+    _clear_outputs(folder, outputs, workdir or folder)
+    if workdir:
+        _link_the_rest(workdir, folder, synced, outputs)
+    write_json(folder + ".json", {"outputs": outputs, "files": _files_in(folder)})
 
 
 def _copy(workdir: str, folder: str, files: dict[str, list[str]]) -> None:
@@ -61,7 +73,7 @@ def output_paths(folder: str, outputs: Iterable[str]) -> list[str]:
     return [path for output in outputs for path in glob.glob(f"{root}/{output}", recursive=True)]
 
 
-def clear_outputs(folder: str, outputs: list[str], workdir: str) -> None:
+def _clear_outputs(folder: str, outputs: list[str], workdir: str) -> None:
     for path in output_paths(folder, outputs):
         if os.path.isdir(path) and not os.path.islink(path):
             remove_tree(path)

@@ -39,9 +39,7 @@ def attempt_events(folder: str, cursor: list[int] | int | None) -> Iterator[tupl
 
 
 def _pool_of(session: Session, run_folder: str) -> dict[str, Any] | None:
-    ledger = Ledger(session.alias)
-    with ledger.locked():
-        return next((entry for entry in ledger.entries() if entry.get("folder") == run_folder), None)
+    return next((entry for entry in Ledger(session.alias).reap() if entry.get("folder") == run_folder), None)
 
 
 def progress(session: Session, folder: str, cursors: dict[str, list[int]]) -> dict[str, Any]:

@@ -97,6 +97,12 @@ class RunFolder:
             draft.replace(self.path.parent / LATEST)
         remove_file(str(draft))
 
+    @property
+    def has_controller(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), (self.state / "lock").open("rb") as lock:
+            return not _try_lock(lock.fileno())
+        return False
+
     @contextlib.contextmanager
     def controlled(self, patience: float = 0) -> Iterator[None]:
         """Makes this process the run's only controller. The lock ends with the process, however that ends."""

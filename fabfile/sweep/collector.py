@@ -74,7 +74,7 @@ class Collector:
         finally:
             os.close(fd)
 
-    def _commit(self, journal: str, records: list[dict[str, Any]], cursor: list[int] | None) -> None:
+    def _commit(self, journal: str | None, records: list[dict[str, Any]], cursor: list[int]) -> None:
         store = self._store
         with store.lock:
             batch: dict[int, dict[str, Any]] = {}
@@ -87,7 +87,7 @@ class Collector:
                 self._place_files(record)
                 batch[record["cell"]] = record
             self._record(batch)
-            if cursor:
+            if journal is not None:
                 store.cursors.setdefault(self._source, {})[journal] = cursor
         self._folders.clear()
 

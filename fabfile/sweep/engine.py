@@ -47,6 +47,9 @@ LogPiece = tuple[int, str, bytes]
 class Engine(ABC):
     """`settings` are kept with the run, so that later tasks find it again. Failures are returned by node."""
 
+    needs_archive = False
+    """Whether it ships the run's archive of the code, however large, in place of syncing."""
+
     def __init__(self, inventory: Inventory, settings: dict[str, Any], say: Say) -> None:
         self.inventory = inventory
         self.settings = settings
@@ -58,7 +61,7 @@ class Engine(ABC):
         """With `running`, what the probes have found: cell, round and status of each ending."""
 
     @abstractmethod
-    def check(self, files: list[SweepFile], *, detach: bool) -> None:
+    def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
         """Refuses what it cannot do, before a run is made. It may add to `settings`."""
 
     @abstractmethod

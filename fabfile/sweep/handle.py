@@ -70,7 +70,11 @@ class SweepHandle(RunHandle):
         with self.run.controlled():
             self.store = Store(self.run)
             os.sync()  # the nodes' copies are all that stands between a power cut here and a lost result
-            return self._engine.clean(self.store, force)
+            used = {each["engine"]["name"]: each["engine"] for each in self.run.info.get("rounds", ())}
+            engines = (make_engine(self.inventory, settings, self.say) for settings in used.values())
+            return {
+                alias: why for engine in engines for alias, why in engine.clean(self.store, force).items()
+            }
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
         cells = self.store.cells

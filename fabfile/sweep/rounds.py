@@ -28,7 +28,7 @@ class Round:
     @classmethod
     def read(cls, engine: Engine, configs: list[Value], *, no_sync: bool, detach: bool) -> "Round":
         files = read_sweep_files(configs, engine.inventory)
-        engine.check(files, detach=detach)
+        engine.check(files, detach=detach, no_sync=no_sync)
         return cls(
             engine, files, None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
         )
@@ -53,12 +53,15 @@ class Round:
             _point_out_changes(store, header, self.engine.say)
         # Removed first, so that no crash leaves one round's plan with another's code.
         store.code_archive.unlink(missing_ok=True)
-        history = [*store.run.info.get("rounds", []), {"began": time.time(), **header["code"]}]
+        history = [
+            *store.run.info.get("rounds", []),
+            {"began": time.time(), "engine": self.engine.settings, **header["code"]},
+        ]
         store.run.update(
             finished=False, state=None, published=None, configs=list(header["configs"]), rounds=history
         )
         store.begin_round(header, cells)
-        keep_code(store, tree, always=self.engine.settings["name"] == "dask")
+        keep_code(store, tree, always=self.engine.needs_archive)
 
 
 def stored_configs(store: Store, inventory: Inventory) -> list[Value]:

@@ -21,7 +21,7 @@ from .roster import capacity, refuse_misfits, starting_pace, write_assignment
 class PoolEngine(Engine):
     """run.json's `unsettled` lists the nodes that may still have cells to run or results to collect."""
 
-    def check(self, files: list[SweepFile], *, detach: bool) -> None:
+    def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
         refuse_misfits(files, self.inventory.chosen(self.settings))
 
     def plan(self, store: Store) -> tuple[dict[str, Any], list[dict[str, Any]]]:
