@@ -6,6 +6,7 @@ import re
 import pytest
 import yaml
 
+from fabfile.bench.settings import read_benchmark
 from fabfile.cluster.hostfiles import read_hostfile
 from fabfile.cluster.inventory import Inventory
 from fabfile.config.loader import load_yaml
@@ -13,6 +14,7 @@ from fabfile.config.value import Value
 from fabfile.errors import InputError
 from fabfile.sweep.cells import Namer
 from fabfile.sweep.files import read_sweep_files
+from fabfile.training.layout import read_cluster_file
 
 HOSTS = """\
 defaults:
@@ -37,6 +39,24 @@ grid:
     - 10
     - 20
 """
+BENCH = """\
+coordinator_command: serve {port}
+worker_command: work {connect}
+designs:
+  - K: 4
+    repeats: 2
+    sizes:
+    - 10
+    - 20
+"""
+CLUSTER = """\
+nodes:
+  - host: mini
+    workers: 1
+  - host: Studio
+    workers: 3
+    chief: true
+"""
 SAVED_AS = {
     "byte-order mark": lambda text: codecs.BOM_UTF8 + text.encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -45,8 +65,12 @@ SAVED_AS = {
     "tabs": lambda text: text.replace("  ", "\t").encode(),
     "no final newline": lambda text: text.rstrip().encode(),
     "blank entries": lambda text: ("\n\n" + text.replace("    - 20", "    -\n    - 20") + "\n").encode(),
-    "quoted numbers": lambda text: re.sub(r"(slots: |mini: |retries: |slots=)(\d)", r'\1"\2"', text).encode(),
-    "letter case": lambda text: re.sub(r"\b(nodes|slots|cost|grid)\b", lambda m: m[0].title(), text).encode(),
+    "quoted numbers": lambda text: re.sub(
+        r"(slots: |mini: |retries: |slots=|K: |workers: )(\d)", r'\1"\2"', text
+    ).encode(),
+    "letter case": lambda text: re.sub(
+        r"\b(nodes|slots|cost|grid|repeats|chief)\b", lambda m: m[0].title(), text
+    ).encode(),
 }
 
 
@@ -77,6 +101,19 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     ]
     hostfile = put(tmp_path, "hostfile", save("a  slots=4\nb slots=2\n"))
     assert read_hostfile(hostfile, print) == {"a": {"slots": 4}, "b": {"slots": 2}}
+    bench = put(tmp_path, "bench.yaml", save(BENCH))
+    (design,) = read_benchmark(inventory_of(tmp_path), Value(str(bench), "--config")).designs
+    assert (design.workers, design.repeats, design.contents["sizes"]) == (4, 2, [10, 20])
+    cluster = put(tmp_path, "cluster.yml", save(CLUSTER))
+    members = read_cluster_file(inventory_of(tmp_path), Value(str(cluster), "--config"))
+    assert [(member.alias, member.workers) for member in members] == [("Studio", 3), ("mini", 1)]
+
+
+def test_a_locale_without_a_names_letters_gets_them_escaped(fleet):
+    fleet.add_local("a")
+    fleet.write("s.yaml", {"command": "true", "name": "größe"})
+    done = fleet.run("scatter", "--configs", "s.yaml", env={"PYTHONIOENCODING": "ascii"})
+    assert "gr\\xf6\\xdfe" in done.stdout and fleet.rows()[0]["name"] == "größe"
 
 
 def test_scalars_have_no_surprising_types(tmp_path):
@@ -147,6 +184,8 @@ BAD_SWEEPS = {
     "grid: {a: [1]}": "the key 'command' is missing",
     "command: {python} x": "s.yaml:1: not valid YAML",
     "command: x\ngrid:\n  a: 1\n\tb: 2": "indented with a tab",
+    "command: x\ngrid:\n  a:\u00a01\n  b: 2": "Line 3 has a no-break space",
+    "```yaml\ncommand: x\n```": "code fence",
     "command: x\n---\ncommand: y": "a second document",
     "command: !!python/object x": "not supported",
     b"command: x\nname: gr\xf6\xdfe": "s.yaml:2: not UTF-8",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -74,6 +75,8 @@ class FleetTask(Task[Callable[..., Any]]):
             hosts = [args[0].original_host]
         words = sys.argv[sys.argv.index("--") + 1 :] if has_words and "--" in sys.argv else []
         self.times_called += 1
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+            sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
         try:
             if words and not self._takes_words and self.name == _last_task(sys._getframe(1)):
                 raise InputError(f"{self.name} takes no words after --")

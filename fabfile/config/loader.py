@@ -26,6 +26,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(["-.inf", "-.Inf", "-.INF"], float("-inf")),
     **dict.fromkeys([".nan", ".NaN", ".NAN"], float("nan")),
 }
+_ODD_SPACE = re.compile("(?:^ *|[:-])[\u00a0\u202f]", re.M)
 _TAG = "tag:yaml.org,2002:"
 _KNOWN_TAGS = {None, "!", *(_TAG + kind for kind in ("str", "int", "float", "bool", "null", "seq", "map"))}
 
@@ -102,6 +103,11 @@ def _syntax_error(label: str, text: str, error: Exception) -> InputError:
     hint = ""
     if re.match(r" *\t", source):
         hint = " This line is indented with a tab: indent with spaces."
+    elif source.startswith("```"):
+        hint = " Remove the ``` lines of the code fence."
+    elif odd := _ODD_SPACE.search(text):
+        line = text.count("\n", 0, odd.start()) + 1
+        hint = f" Line {line} has a no-break space, as text pasted from a page may: type a plain one."
     elif re.search(r"[:-] +\{\w+\}|: .*: ", source):
         hint = " Put quotes around a value that starts with '{' or holds ': '."
     opened = getattr(error, "context_mark", None)

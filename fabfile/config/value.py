@@ -168,7 +168,8 @@ class Value:
         if isinstance(self.data, dict):
             return {key: value.plain() for key, value in self.data.items()}
         if isinstance(self.data, list):
-            return [item.plain() for item in self.data]
+            # A written null is a value. A dash with nothing after it is a blank entry.
+            return [item.plain() for item in self.data if item.data is not None or item.typed != ""]
         return self.text() if isinstance(self.data, str) else self.data
 
 

@@ -6,7 +6,7 @@ import math
 import pickle
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +83,8 @@ def _axis(value: Value) -> Sequence[Any]:
             raise bounds.error("expected a count, [start, stop] or [start, stop, step]")
         points = range(*numbers)
     else:
-        # A written null is a value. A dash with nothing after it is a blank entry.
-        items: Iterable[Value] = value.data if isinstance(value.data, list) else [value]
-        points = [item.plain() for item in items if item.data is not None or item.typed]
+        listed = value if isinstance(value.data, list) else Value([value], value.source)
+        points = listed.plain()
     if not points:
         raise value.error("has no values, so there would be no cells")
     return points
