@@ -18,7 +18,8 @@ class DaskCluster:
         scheduler = ["dask_scheduler", "--host", CONTROLLER_ADDRESS, "--no-dashboard"]
         self._scheduler = self._spawn("scheduler", fleet.network.controller, *scheduler)
         for name in names:
-            fleet.add_node(name, listed=False)
+            if name not in fleet.servers:
+                fleet.add_node(name, listed=False)
             host = fleet.network.hosts[name]
             # Its scratch folder is its own, so nothing can come back except through Dask.
             host.sh(f"mkdir -p {fleet.tmp}/scratch; mount -t tmpfs none {fleet.tmp}/scratch")

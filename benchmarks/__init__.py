@@ -1,0 +1,1 @@
+"""fabfleet and its peers on the same work, on real sshd nodes. Run them with benchmarks/run."""

@@ -1,0 +1,42 @@
+import argparse
+import sys
+
+from tabulate import tabulate
+
+from . import balance, gangs, logins, memory, throughput, transfer
+from .measure import Scoreboard
+
+BENCHMARKS = {
+    "cells": throughput.no_op_cells,
+    "delay": throughput.delayed_links,
+    "balance": balance.unknown_speeds,
+    "remembered": balance.remembered_speeds,
+    "memory": memory.large_runs,
+    "exec": logins.execute,
+    "list": logins.list_tasks,
+    "status": logins.status,
+    "sync": transfer.sync,
+    "collect": transfer.collect,
+    "bench": gangs.repeat_overhead,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="benchmarks/run", description="Exits with 1 if a target is missed.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Default: all of {', '.join(BENCHMARKS)}.")
+    parser.add_argument(
+        "--runs", type=int, default=3, help="Runs of each; short work gets three times as many."
+    )
+    given = parser.parse_args()
+    if unknown := set(given.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+    if given.runs < 1:
+        parser.error("--runs must be at least 1")
+    board = Scoreboard(given.runs)
+    for name in given.names or BENCHMARKS:
+        BENCHMARKS[name](board)
+    print("\n" + tabulate(board.targets, ["what", "measured", "target", ""], "github", disable_numparse=True))
+    return int(any(target.verdict != "met" for target in board.targets))
+
+
+sys.exit(main())

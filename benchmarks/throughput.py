@@ -1,0 +1,94 @@
+"""What a cell costs, and whether a slow link leaves slots idle."""
+
+import sys
+
+from support.dask import DaskCluster
+from support.waiting import wait_until
+
+from .measure import Entry, Scoreboard
+from .rig import rig
+
+_CELLS = 10_000
+_PARALLEL_CELLS = 300
+_DASK_CLIENT = """
+import subprocess, sys, distributed
+def cell(_): return subprocess.run(["sh", "-c", "true"]).returncode
+with distributed.Client(sys.argv[1]) as client:
+    assert client.gather(client.map(cell, range(int(sys.argv[2])))) == [0] * int(sys.argv[2])
+"""
+_CONNECT = """
+import socket, sys, time
+began = time.monotonic()
+socket.create_connection((sys.argv[1], 22), 2)
+print(time.monotonic() - began)
+"""
+
+
+def no_op_cells(board: Scoreboard) -> None:
+    with rig() as fleet:
+        nodes = fleet.grow(4, slots=2)
+        clusters: list[DaskCluster] = []
+
+        def afresh() -> None:
+            fleet.forget_runs()
+            fleet.close_masters()
+
+        def sweep(count: int) -> Entry:
+            fleet.write(f"{count}.yaml", {"command": "true", "grid": {"i": {"range": count}}})
+            return Entry(
+                lambda: fleet.fabfleet("scatter", "--configs", f"{count}.yaml"),
+                afresh,
+                lambda: fleet.assert_all_ok(count),
+            )
+
+        share = f"seq {_CELLS // len(nodes)} | xargs -P 2 -n 1 sh -c true"
+        logins = ",".join(f"2/{alias}" for alias in nodes)
+        parallel = f"seq {_PARALLEL_CELLS} | parallel --ssh '{fleet.shared_ssh}' -S {logins} true"
+        entries = {
+            "fabfleet, 10,000 cells": sweep(_CELLS),
+            "xargs, 10,000": Entry(lambda: fleet.at_once([fleet.remote(n, share) for n in nodes]), afresh),
+            "Dask, 10,000, its cluster already up": Entry(
+                lambda: fleet.run("-c", _DASK_CLIENT, clusters[0].address, _CELLS, program=[sys.executable]),
+                lambda: clusters.append(DaskCluster(fleet, nodes)),
+                lambda: clusters.pop().stop(),
+            ),
+            f"GNU parallel, {_PARALLEL_CELLS}": Entry(lambda: fleet.sh(parallel), afresh),
+            "fabfleet, 100,000": sweep(10 * _CELLS),
+        }
+        try:
+            ours, floor, dask, gnu, large = board.race("No-op cells, 4 nodes × 2 slots", entries).values()
+        finally:
+            for cluster in clusters:
+                cluster.stop()
+    board.at_least("No-op cells: rate ÷ xargs'", floor / ours, 0.5)
+    board.at_least("No-op cells: rate ÷ Dask's", dask / ours, 2)
+    board.at_least("No-op cells: rate ÷ GNU parallel's", gnu / _PARALLEL_CELLS / (ours / _CELLS), 15)
+    board.at_most("Time a cell: of 100,000 ÷ of 10,000", large / 10 / ours, 1.2)
+
+
+def delayed_links(board: Scoreboard) -> None:
+    with rig() as fleet:
+        for alias in fleet.grow(4, slots=2):
+            fleet.delay(alias, 40)
+        for server in fleet.servers.values():
+
+            def round_trip(address: str = server.address) -> str:
+                return fleet.run("-c", _CONNECT, address, program=[sys.executable], expect=None).stdout
+
+            assert float(wait_until(round_trip)) >= 0.08, "the link is not delayed"
+        fleet.write("sweep.yaml", {"command": "sleep 0.05", "grid": {"i": {"range": 1000}}})
+
+        def busy() -> float:
+            fleet.assert_all_ok(1000)
+            rows = fleet.rows()
+            span = max(row["started"] + row["wall_s"] for row in rows) - min(row["started"] for row in rows)
+            return 100 * float(sum(row["wall_s"] for row in rows) / (8 * span))
+
+        def afresh() -> None:
+            fleet.forget_runs()
+            fleet.close_masters()
+
+        entry = Entry(lambda: fleet.fabfleet("scatter", "--configs", "sweep.yaml"), afresh, busy)
+        title = "1,000 cells of 50 ms, 40 ms of delay each way"
+        (share,) = board.race(title, {"slots busy": entry}, unit="%").values()
+    board.at_least("Slots busy over slow links, %", share, 90)
