@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from support.fleet import BIN, REPOSITORY
+from support.fleet import BIN, FABFLEET, REPOSITORY
 from support.waiting import wait_until
 
 # Takes the design as JSON, as a wrapper around a study's own function does. Every connection is a worker.
@@ -208,7 +208,8 @@ def test_a_node_that_runs_a_sweep_is_warned_of(fleet):
 def test_an_interrupted_benchmark_keeps_its_rows_and_logs(fleet, how):
     fleet.add_local("a")
     study(fleet, {"K": 1, "repeats": 2}, worker_command=f"[ {{repeat}} = 0 ] || exec sleep 600; {WORK}")
-    bench = fleet.start("bench")
+    in_the_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"] if how == "stop" else []
+    bench = fleet.start("bench", program=[*in_the_background, *FABFLEET])
     wait_until(lambda: "sleep 600" in fleet.processes().values())
     os.kill(bench.process.pid, signal.SIGINT) if how == "ctrl-c" else fleet.run("stop")
     bench.finish(130)

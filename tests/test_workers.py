@@ -13,8 +13,8 @@ def sleepers(fleet):
     return [pid for pid, line in fleet.processes().items() if line == "sleep 600"]
 
 
-def the_run(fleet):
-    (run,) = fleet.run("status", "--json").json["runs"]
+def the_run(fleet, expect=0):
+    (run,) = fleet.run("status", "--json", expect=expect).json["runs"]
     return run["state"], run["total"], run["ok"], run["failed"], run["running"]
 
 
@@ -86,7 +86,7 @@ def test_a_worker_that_cannot_start_is_reported_and_none_is_left(fleet):
     done = fleet.run("launch-workers", "--", "sleep", "600", expect=1)
     assert "worker 1 on b ended with status 127" in done.stderr
     assert not sleepers(fleet)
-    assert the_run(fleet) == ("failed", 2, 0, 1, 0)
+    assert the_run(fleet, expect=1) == ("failed", 2, 0, 1, 0)
 
 
 def test_an_unreachable_node_means_that_no_worker_starts(fleet):

@@ -32,9 +32,9 @@ class BenchHandle(RunHandle):
         return counts if attached else replace(counts, running=0, queued=counts.queued + counts.running)
 
     def stop(self) -> dict[str, str]:
-        """As Ctrl-C in its terminal would."""
+        """Not with SIGINT, which a controller that a script started in the background ignores."""
         if self._is_attached():
-            processes.send([self.run.info["controller"][0]], signal.SIGINT)
+            processes.send([self.run.info["controller"][0]], signal.SIGTERM)
         with self.run.controlled(patience=_STOP_SECONDS):
             if not self.run.finished:
                 self.run.update(finished=True, state="stopped")

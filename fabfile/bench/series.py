@@ -23,6 +23,7 @@ from ..gang.team import Team, node_failures
 from ..node.processes import identify
 from ..runs.folder import RunFolder, is_run, list_runs, run_name
 from ..runs.handle import Counts
+from ..runs.signals import ended_like_ctrl_c
 from . import rows
 from .designs import Design, choose, identity, likely_typos
 from .handle import log_path
@@ -68,7 +69,7 @@ class Series:
         self._busy: set[str] = set()
 
     def run_all(self) -> None:
-        with self.run.controlled(), self._team:
+        with self.run.controlled(), ended_like_ctrl_c(), self._team:
             state = "stopped"
             try:
                 self.run.update(finished=False, state=None, controller=identify(os.getpid()))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
-import signal
 import threading
 import time
-from collections.abc import Iterator
 
 from ..cluster.inventory import Inventory
 from ..cluster.names import fold_names
 from ..errors import FleetError, InputError, Say
+from ..runs.signals import ended_like_ctrl_c
 from .evidence import Subset
 from .options import Options
 from .output import EARLIER, OutputFolder
@@ -44,7 +43,7 @@ class Hunt:
         search = Search(
             engine.nodes, lambda subsets: self._run_all(engine, subsets), options.repeats, options.concurrency
         )
-        with contextlib.closing(engine), _ended_like_ctrl_c():
+        with contextlib.closing(engine), ended_like_ctrl_c():
             try:
                 finding = search.run()
             except KeyboardInterrupt:
@@ -106,17 +105,3 @@ class Hunt:
     def _wait(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._busy <= 0)
-
-
-@contextlib.contextmanager
-def _ended_like_ctrl_c() -> Iterator[None]:
-    """A search takes hours, and a closed terminal or a `kill` should leave its summary too."""
-    in_main = threading.current_thread() is threading.main_thread()
-    signals = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
-    for number in signals if in_main else ():
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in signals if in_main else ():
-            signal.signal(number, signal.SIG_DFL)

@@ -6,6 +6,7 @@ None has a default route. Each is held by a process that reads our pipe, so it g
 import os
 import subprocess
 
+from . import processes
 from .waiting import SEARCH_PATH, lacking, need
 
 CONTROLLER_ADDRESS = "10.77.0.1"
@@ -77,5 +78,8 @@ class Network:
         self.hosts[name].sh("nft delete table ip cut")
 
     def close(self):
-        for namespace in (*self.hosts.values(), self.controller):
+        namespaces = [*self.hosts.values(), self.controller]
+        # Slurm's step daemons wipe their environment, so only their namespace shows that they are ours.
+        processes.kill(processes.sharing_a_network_with([namespace.pid for namespace in namespaces]))
+        for namespace in namespaces:
             namespace.close()

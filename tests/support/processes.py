@@ -25,6 +25,16 @@ def started_by(token):
     }
 
 
+def _network(pid):
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/net")
+
+
+def sharing_a_network_with(holders):
+    networks = set(map(_network, holders)) - {None, _network("self")}
+    return [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _network(pid) in networks]
+
+
 def is_alive(pid):
     return _read(pid, "stat").rpartition(b")")[2].split()[:1] not in ([], [b"Z"])
 
