@@ -21,9 +21,11 @@ class Rig(Fleet):
         sockets = self.tmp / "fabfleet-peers"  # where close_masters looks
         sockets.mkdir()
         self.ssh = f"ssh -F {self.ssh_config}"
-        self.shared_ssh = (
-            f"{self.ssh} -o ControlMaster=auto -o ControlPersist=600 -o ControlPath={sockets}/%C"
+        shared = folder / "shared_ssh_config"
+        shared.write_text(
+            f"ControlMaster auto\nControlPersist 600\nControlPath {sockets}/%C\nInclude {self.ssh_config}\n"
         )
+        self.shared_ssh = f"ssh -F {shared}"
         self.configure(ssh={"persist": 600})
 
     def grow(self, count: int, **keys: object) -> list[str]:
