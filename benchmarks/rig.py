@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 import time
@@ -50,8 +49,19 @@ class Rig(Fleet):
     def remote(self, alias: str, command: str, *, shared: bool = False) -> str:
         return f"{self.shared_ssh if shared else self.ssh} {alias} {shlex.quote(command)}"
 
+    def remove(self, *paths: Path) -> None:
+        """Only moves them away: ext4 is slow to make files just after many were deleted.
+
+        It also waits for the disk, so that the next entry does not pay for this one's files.
+        """
+        for path in filter(Path.exists, paths):
+            path.rename(tempfile.mkdtemp(dir=self.folder))
+        os.sync()
+
     def forget_runs(self) -> None:
-        remove(self.root / "results", *(self.workdir(alias) / ".fabfleet/runs" for alias in self.servers))
+        self.remove(
+            self.root / "results", *(self.workdir(alias) / ".fabfleet/runs" for alias in self.servers)
+        )
 
     def assert_all_ok(self, count: int) -> None:
         statuses = [row["status"] for row in self.rows()]
@@ -78,13 +88,6 @@ class Rig(Fleet):
 def rig() -> Iterator[Rig]:
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Rig(Path(folder))) as made:
         yield made
-
-
-def remove(*paths: Path) -> None:
-    """Also waits for the disk, so that the next entry does not pay for this one's files."""
-    for path in paths:
-        shutil.rmtree(path, ignore_errors=True)
-    os.sync()
 
 
 def proc_figure(pid: int, field: str) -> int:

@@ -1,12 +1,13 @@
 """Sending code out, and fetching results back."""
 
 import filecmp
-import random
 import shlex
 import shutil
+import sysconfig
+from pathlib import Path
 
 from .measure import Entry, Scoreboard
-from .rig import remove, rig
+from .rig import rig
 
 _OUTPUTS = 10_000
 
@@ -14,15 +15,16 @@ _OUTPUTS = 10_000
 def sync(board: Scoreboard) -> None:
     with rig() as fleet:
         nodes = fleet.grow(18)
-        draw = random.Random(1)
+        library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        source = b"".join(path.read_bytes() for path in library)
         names = [f"package{number % 40}/module{number}.py" for number in range(2000)]
-        for name in names:
-            fleet.write(name, draw.randbytes(5000).hex())
+        for number, name in enumerate(names):
+            fleet.write(name, source[number * 10_000 % (len(source) - 10_000) :][:10_000])
 
         def afresh() -> None:
             fleet.close_masters()
             homes = [server.home for server in fleet.servers.values()]
-            remove(*(home / name for home in homes for name in ("fabfleet", ".fabfleet", "copy")))
+            fleet.remove(*(home / name for home in homes for name in ("fabfleet", ".fabfleet", "copy")))
 
         def arrived() -> None:
             assert filecmp.cmpfiles(fleet.root, fleet.workdir(nodes[-1]), names, shallow=False)[0] == names
@@ -32,10 +34,10 @@ def sync(board: Scoreboard) -> None:
 
         entries = {
             "fabfleet, first": Entry(lambda: fleet.fabfleet("sync"), afresh, arrived),
-            "fabfleet, unchanged": Entry(lambda: fleet.fabfleet("sync"), remove),
+            "fabfleet, unchanged": Entry(lambda: fleet.fabfleet("sync"), fleet.remove),
             "fabfleet, unchanged, new logins": Entry(lambda: fleet.fabfleet("sync"), fleet.close_masters),
             "serial rsync, first": Entry(rsync, afresh),
-            "serial rsync, unchanged": Entry(rsync, remove),
+            "serial rsync, unchanged": Entry(rsync, fleet.remove),
         }
         first, again, _, peer_first, peer_again = board.race(
             "2,000 files, 20 MB, to 18 nodes", entries
@@ -58,7 +60,7 @@ def collect(board: Scoreboard) -> None:
 
         def uncollected() -> None:
             fleet.close_masters()
-            remove(run, tars)
+            fleet.remove(run, tars)
             shutil.copytree(saved, run)
 
         def counted(pattern: str) -> None:

@@ -2,11 +2,13 @@
 
 import os
 import tarfile
+import tempfile
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 
 from ..errors import FleetError
-from ..node.wire import CHUNK
+from ..node.wire import CHUNK, write_all
 from .tree import Tree
 
 
@@ -17,6 +19,37 @@ def pack(tree: Tree, paths: Iterable[str]) -> Iterator[bytes]:
             if packed := gzip.compress(piece):
                 yield packed
     yield gzip.compress(bytes(2 * tarfile.BLOCKSIZE)) + gzip.flush()
+
+
+class SharedArchive:
+    """Packed once, as far as its fastest reader has got. Any number of threads may read it."""
+
+    def __init__(self, tree: Tree, paths: Iterable[str]) -> None:
+        self._pieces = pack(tree, paths)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._size = 0
+        self._failure: Exception | None = None
+        self._packing = threading.Lock()
+
+    def __iter__(self) -> Iterator[bytes]:
+        start = 0
+        while count := min(CHUNK, self._pack_up_to(start + CHUNK) - start):
+            yield os.pread(self._file.fileno(), count, start)
+            start += count
+
+    def _pack_up_to(self, size: int) -> int:
+        if self._size < size:
+            with self._packing:
+                if self._failure:
+                    raise self._failure
+                try:
+                    while self._size < size and (piece := next(self._pieces, b"")):
+                        write_all(self._file.fileno(), piece)
+                        self._size += len(piece)
+                except Exception as error:
+                    self._failure = error
+                    raise
+        return self._size
 
 
 def _member(tree: Tree, path: str) -> Iterator[bytes]:

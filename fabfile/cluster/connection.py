@@ -40,16 +40,20 @@ class _LoginGate:
 
     def __init__(self) -> None:
         self._places = threading.Semaphore(self.WIDTH)
-        self._recent = 0.5
+        self._usual_seconds = 0.25
 
-    def start(self, argv: list[str], script: bytes) -> Channel:
+    def start(self, argv: list[str], script: bytes, connect_timeout: float) -> tuple[Channel, float]:
+        """Also returns when it began."""
         with self._places:
-            started = time.monotonic()
+            began = time.monotonic()
             channel = Channel(argv)
             channel.write(script)
-            if channel.has_data_within(max(0.25, 2 * self._recent)):
-                self._recent = 0.8 * self._recent + 0.2 * (time.monotonic() - started)
-        return channel
+            channel.has_data_within(max(0.25, min(2 * self._usual_seconds, connect_timeout / 4)))
+        return channel, began
+
+    def note_login(self, began: float) -> None:
+        """Slow logins make the gate more patient, or they would pile up until live nodes timed out."""
+        self._usual_seconds = 0.8 * self._usual_seconds + 0.2 * (time.monotonic() - began)
 
 
 _gate = _LoginGate()
@@ -96,7 +100,9 @@ class NodeConnection(fabric.Connection):  # type: ignore[misc]
         patience = 2 * self.settings.connect_timeout + 5
         give_up = time.monotonic() + self.settings.connect_timeout
         while True:
-            channel = _gate.start(argv, script.encode(errors="surrogateescape"))
+            channel, began = _gate.start(
+                argv, script.encode(errors="surrogateescape"), self.settings.connect_timeout
+            )
             try:
                 answer = channel.read_past(marker.encode(), patience)
             except TimeoutError:
@@ -106,6 +112,7 @@ class NodeConnection(fabric.Connection):  # type: ignore[misc]
                     + ssh.by_hand(self.node, self.settings)
                 ) from None
             if answer:
+                _gate.note_login(began)
                 channel.logged_in = True
                 self.login_prints = bool(answer[0])
                 return channel, answer[1]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import fabric
 
 from ..errors import NodeError
+from . import ssh
 from .connection import NodeConnection
 from .helper import Helper
 from .inventory import SshSettings
@@ -24,13 +25,18 @@ _FILES_WANTED = 16384
 class NodeGroup(fabric.Group):  # type: ignore[misc]
     def __init__(self, nodes: Iterable[Node] = (), settings: SshSettings | None = None) -> None:
         super().__init__()
-        self.extend(NodeConnection(node, settings or SshSettings()) for node in nodes)
+        self._settings = settings or SshSettings()
+        self.extend(NodeConnection(node, self._settings) for node in nodes)
         if len(self) > 32:
             allow_more_files()
 
     def each(self, work: Callable[[NodeConnection], R]) -> dict[str, R | NodeError]:
         """Does `work` on all nodes at once. By alias, what it returned or how that node failed."""
-        return {connection.node.alias: outcome for connection, outcome in in_parallel(self, work)}
+        # Any dead nodes are among those without a login, so their timeouts run while the others answer.
+        warm = ssh.logged_in([connection.node for connection in self], self._settings)
+        in_turn = sorted(self, key=lambda connection: connection.node.alias in warm)
+        outcomes = {connection.node.alias: outcome for connection, outcome in in_parallel(in_turn, work)}
+        return {connection.node.alias: outcomes[connection.node.alias] for connection in self}
 
     def with_helpers(self, work: Callable[[Helper], R]) -> dict[str, R | NodeError]:
         def attend(connection: NodeConnection) -> R:

@@ -20,6 +20,7 @@ _ALWAYS = (
     "ForwardX11=no",
     "ServerAliveCountMax=3",
 )
+_LOGIN_DIGITS = 8
 _CHANGED_KEY = (
     "its host key has changed. If the machine was really reinstalled, remove the old key "
     "(ssh-keygen -R) and log in once with: {ssh}"
@@ -56,7 +57,7 @@ def ssh_options(node: Node, settings: SshSettings) -> list[str]:
     if settings.multiplex:
         persist = math.ceil(settings.persist) or "no"
         options += ["ControlMaster=auto", f"ControlPersist={persist}"]
-        options.append(f'ControlPath="{_control_path(node, settings)}"')
+        options.append(f'ControlPath="{_control_prefix(node, settings)}%C"')
     return [*_login_words(node, settings), *(word for option in options for word in ("-o", option))]
 
 
@@ -70,15 +71,25 @@ def _login_words(node: Node, settings: SshSettings) -> list[str]:
     return ["ssh", *(word for flag, value in flags.items() if value for word in (flag, str(value)))]
 
 
-def _control_path(node: Node, settings: SshSettings) -> str:
-    # Short, since a socket's path may have about 100 bytes. %C follows edits of the user's ssh config.
+def _control_prefix(node: Node, settings: SshSettings) -> str:
+    # Short, since a socket's path may have about 100 bytes. %C is added, to follow edits of the ssh config.
     base = os.environ.get("FABFLEET_TMP", "/tmp")
     try:
         folder = private_folder(os.path.join(base, f"fabfleet-{os.getuid()}"))
     except RefusedError as error:
         raise FleetError(str(error)) from None
     login = repr((_login_words(node, settings), node.host, settings.options))
-    return f"{folder}/{hashlib.sha256(login.encode()).hexdigest()[:8]}%C"
+    return f"{folder}/{hashlib.sha256(login.encode()).hexdigest()[:_LOGIN_DIGITS]}"
+
+
+def logged_in(nodes: list[Node], settings: SshSettings) -> set[str]:
+    """The aliases that seem to have a shared login open."""
+    prefixes = {
+        node.alias: _control_prefix(node, settings) for node in nodes if settings.multiplex and not node.local
+    }
+    folders = set(map(os.path.dirname, prefixes.values()))
+    sockets = {f"{folder}/{name[:_LOGIN_DIGITS]}" for folder in folders for name in os.listdir(folder)}
+    return {alias for alias, prefix in prefixes.items() if prefix in sockets}
 
 
 def by_hand(node: Node, settings: SshSettings) -> str:

@@ -8,15 +8,12 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO
 
 from ..errors import NodeError, Say
 from ..node.mirror import folder_identity
-from ..node.wire import CHUNK
 from . import ssh
 from .helper import Helper
 from .inventory import Inventory
@@ -60,7 +57,7 @@ class Sync:
         self._setup = inventory.project.setup
         self._say = say
         self._force = force
-        self._archives: dict[tuple[str, ...], IO[bytes]] = {}
+        self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
         self._packing = threading.Lock()
 
     def apply(self, helper: Helper) -> SyncReport:
@@ -87,18 +84,14 @@ class Sync:
         helper.call("mirror.finish", digest=tree.digest)
         return SyncReport(len(paths), sum(map(tree.size_of, paths)), len(needs["removed"]), len(by_rsync))
 
-    def _archive(self, paths: tuple[str, ...]) -> Iterator[bytes]:
+    def _archive(self, paths: tuple[str, ...]) -> Iterable[bytes]:
         """Nodes that need the same files share one archive."""
-        from .archive import pack
+        from .archive import SharedArchive
 
         with self._packing:
             if paths not in self._archives:
-                file = tempfile.TemporaryFile()  # noqa: SIM115
-                file.writelines(pack(self.tree, paths))
-                file.flush()
-                self._archives[paths] = file
-        fd = self._archives[paths].fileno()
-        return (os.pread(fd, CHUNK, start) for start in range(0, os.fstat(fd).st_size, CHUNK))
+                self._archives[paths] = SharedArchive(self.tree, paths)
+            return self._archives[paths]
 
     def _rsync(self, helper: Helper, paths: list[str]) -> bool:
         """Whether it worked. Its flags are those of rsync 2.6.9, which macOS has."""

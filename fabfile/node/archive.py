@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-import tarfile
 import zlib
 from collections.abc import Iterator
 
 from .files import remove_file
 from .wire import CHUNK, RefusedError, write_all
+
+_BLOCK = 512
+_FOLDER, _LINK, _LONG_NAME, _LONG_TARGET = b"5", b"2", b"L", b"K"
 
 
 class _Inflater:
@@ -29,28 +31,39 @@ class _Inflater:
         return self._data[self._at - count : self._at]
 
 
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="surrogateescape")
+
+
+def _number(field: bytes) -> int:
+    """Octal digits or, from 8 GB and before 1970, binary."""
+    if field[0] < 0x80:
+        return int(field[:-1], 8)
+    return int.from_bytes(field[1:], "big", signed=True)
+
+
 def unpack_stream(chunks: Iterator[bytes], folder: str) -> None:
-    """Reads headers itself, since TarFile's streaming mode takes several times as long over small files."""
+    """Reads GNU headers itself, since tarfile takes longer over a small file than writing it does."""
     stream = _Inflater(chunks)
-    long_texts: dict[bytes, str] = {}
-    while (block := stream.read(tarfile.BLOCKSIZE))[0]:
-        member = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
-        if member.type in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
-            long_texts[member.type] = stream.read(member.size).rstrip(b"\0").decode(errors="surrogateescape")
+    long_texts: dict[bytes, bytes] = {}
+    while (header := stream.read(_BLOCK))[0]:
+        kind, mode, size = header[156:157], _number(header[100:108]), _number(header[124:136])
+        if kind in (_LONG_NAME, _LONG_TARGET):
+            long_texts[kind] = stream.read(size)
         else:
-            path = os.path.join(folder, long_texts.pop(tarfile.GNUTYPE_LONGNAME, member.name))
-            if member.isdir():
-                os.makedirs(path, member.mode | 0o700, exist_ok=True)
-            elif member.issym():
-                os.symlink(long_texts.pop(tarfile.GNUTYPE_LONGLINK, member.linkname), path)
+            path = f"{folder}/{_text(long_texts.pop(_LONG_NAME, header[:100]))}"
+            if kind == _FOLDER:
+                os.makedirs(path, mode | 0o700, exist_ok=True)
+            elif kind == _LINK:
+                os.symlink(_text(long_texts.pop(_LONG_TARGET, header[157:257])), path)
             else:
-                _write_file(path, member, stream)
-        stream.read(-member.size % tarfile.BLOCKSIZE)
+                _write_file(path, stream, size, mode, _number(header[136:148]))
+        stream.read(-size % _BLOCK)
     for _ in chunks:
         pass
 
 
-def _write_file(path: str, member: tarfile.TarInfo, stream: _Inflater) -> None:
+def _write_file(path: str, stream: _Inflater, size: int, mode: int, mtime: int) -> None:
     # An existing file is replaced, not rewritten, so that a program which has it open is not disturbed.
     draft, flags = path, os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
@@ -60,10 +73,10 @@ def _write_file(path: str, member: tarfile.TarInfo, stream: _Inflater) -> None:
         remove_file(draft)
         fd = os.open(draft, flags, 0o600)
     try:
-        for done in range(0, member.size, CHUNK):
-            write_all(fd, stream.read(min(CHUNK, member.size - done)))
-        os.fchmod(fd, member.mode)
-        os.utime(fd, (member.mtime, member.mtime))
+        for done in range(0, size, CHUNK):
+            write_all(fd, stream.read(min(CHUNK, size - done)))
+        os.fchmod(fd, mode)
+        os.utime(fd, (mtime, mtime))
     except BaseException:
         remove_file(draft)
         raise

@@ -7,6 +7,7 @@ A folder's signature is "d", its mode; a link's is "l", its target; a file's is 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import stat
 from typing import Any
@@ -149,6 +150,9 @@ def _prepare(path: str, source: str) -> None:
 def unpack(session: Session) -> None:
     from .archive import unpack_stream
 
+    with contextlib.suppress(AttributeError, OSError):
+        # What does not fit in the pipe, sshd keeps in a buffer that it copies whenever it grows.
+        fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, 2**20)
     unpack_stream(session.wire.receive_stream(), session.workdir)
 
 
