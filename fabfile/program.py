@@ -1,5 +1,8 @@
 """The `fabfleet` program: the same tasks, in any folder."""
 
+import atexit
+import gc
+
 from invoke.exceptions import Exit, ParseError
 from invoke.program import Program
 
@@ -16,4 +19,5 @@ class _Fabfleet(Program):
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares a last search for garbage, which takes a tenth of a short task's time
     _Fabfleet(name="fabfleet", binary="fabfleet", namespace=ns, version=__version__).run()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -80,7 +82,8 @@ class FleetTask(Task[Callable[..., Any]]):
         try:
             if words and not self._takes_words and self.name == _last_task(sys._getframe(1)):
                 raise InputError(f"{self.name} takes no words after --")
-            status = self._action(Flags(self.name, self._flags, given, hosts, words))
+            with _fewer_collections():
+                status = self._action(Flags(self.name, self._flags, given, hosts, words))
             sys.stdout.flush()
         except FleetError as error:
             say(f"error: {error}")
@@ -99,6 +102,17 @@ class FleetTask(Task[Callable[..., Any]]):
         if status:
             self._calls_to_skip = 0
             raise Exit(code=status)
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Imports, cells and records make many objects and next to no garbage."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _command_line(caller: FrameType) -> tuple[list[str], bool]:

@@ -2,6 +2,7 @@
 
 ["folder", path]   ["link", path, target]   ["file", path, mode], then its bytes, then no bytes
 ["output", copy, path, signature]           the file just sent as "output" is one of `outputs`
+["bundle", {id: [[name, mode, size], ...]}] then their bytes in one frame: attempts with only a few small files
 ["attempts", journal, records, cursor]      these attempts' files, under their ids, have all been sent
 """
 
@@ -21,6 +22,7 @@ from .wire import CHUNK, Wire
 
 LOG_NAME = "fabfleet.log"
 _BATCH = 500
+_SMALL_FILES, _SMALL_BYTES = 16, 2**14
 
 
 def cursor_at(fd: int, offset: int) -> list[int]:
@@ -32,23 +34,63 @@ def checked_offset(fd: int, cursor: list[int] | None) -> int:
     return cursor[0] if cursor and cursor_at(fd, cursor[0]) == cursor else 0
 
 
+class _Bundle:
+    """Small attempts travel together, since a frame for each file would cost more than the file."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._listing: dict[str, list[tuple[str, int, int]]] = {}
+        self.data = bytearray()
+
+    def add(self, attempt: str, paths: list[tuple[str, str]]) -> bool:
+        """Whether all are plain, small and readable. `paths` are names and where they are."""
+        listing, contents = [], []
+        try:
+            for name, path in paths:
+                info = os.lstat(path)
+                if not stat.S_ISREG(info.st_mode) or info.st_size > _SMALL_BYTES:
+                    return False
+                fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    contents.append(os.read(fd, info.st_size))
+                finally:
+                    os.close(fd)
+                if len(contents[-1]) != info.st_size:
+                    return False
+                listing.append((name, info.st_mode & 0o777, info.st_size))
+        except OSError:
+            return False
+        self._listing[attempt] = listing
+        self.data += b"".join(contents)
+        return True
+
+    def send(self) -> None:
+        if self._listing:
+            self._wire.send(["bundle", self._listing], flush=False)
+            self._wire.send_bytes(bytes(self.data), flush=False)
+            self._listing, self.data = {}, bytearray()
+
+
 def send_attempts(wire: Wire, name: str | None, folder: str, fd: int, start: int, end: int) -> None:
     """Those that ended between two offsets of the journal in `folder`. One without a name is read only once."""
     records: list[dict[str, Any]] = []
     at = start
     size = 0
+    bundle = _Bundle(wire)
     for line in whole_lines(fd, start):
         if at >= end:
             break
         at += len(line) + 1
         if line.startswith(b'["end",') and (record := _parse(line)):
-            record["files"] = record.get("files", True) and _send_attempt(wire, folder, record["id"])
+            record["files"] = record.get("files", True) and _send_attempt(wire, bundle, folder, record["id"])
             records.append(record)
             size += len(line)
-        if len(records) >= _BATCH or size > CHUNK:
+        if len(records) >= _BATCH or size + len(bundle.data) > CHUNK:
+            bundle.send()
             wire.send(["attempts", name, records, cursor_at(fd, at)])
             records, size = [], 0
     if at > start:
+        bundle.send()
         wire.send(["attempts", name, records, cursor_at(fd, at)], flush=False)
 
 
@@ -60,12 +102,15 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return record
 
 
-def _send_attempt(wire: Wire, folder: str, attempt: str) -> bool:
+def _send_attempt(wire: Wire, bundle: _Bundle, folder: str, attempt: str) -> bool:
     path = attempt_path(folder, attempt)
-    has_log = os.path.exists(path + ".log")
+    has_log = os.access(path + ".log", os.F_OK)
     entries = _entries(path)
     if not has_log and not entries:
         return False
+    paths = [(LOG_NAME, path + ".log")] * has_log + [(entry.name, entry.path) for entry in entries]
+    if len(paths) <= _SMALL_FILES and bundle.add(attempt, paths):
+        return True
     wire.send(["folder", attempt], flush=False)
     if has_log:
         _send_file(wire, path + ".log", f"{attempt}/{LOG_NAME}")

@@ -3,11 +3,15 @@
 import csv
 import io
 import json
+import marshal
+import operator
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..node.delivery import LOG_NAME
 from ..node.files import read_tail, replace_file
+from ..node.wire import CHUNK
 from .store import Store
 
 _PLAIN_COLUMNS = (
@@ -23,9 +27,10 @@ _PLAIN_COLUMNS = (
     "max_rss_mb",
 )
 _FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
-_ROWS_A_WRITE = 2000
+_NOT_AS_IT_IS = {str, bool, list}
 
-_encode = json.JSONEncoder().encode
+_encode = json.JSONEncoder(check_circular=False).encode
+_plain_fields = operator.itemgetter(*_PLAIN_COLUMNS)
 
 
 def finished_cells(store: Store) -> list[int]:
@@ -91,36 +96,42 @@ def publish(store: Store) -> None:
     """Rewrites both files, each in one step."""
     numbers = finished_cells(store)
     columns: dict[str, Any] = {}
-
-    def json_lines() -> Iterator[bytes]:
-        for row in rows(store, numbers):
-            columns.update(_own_fields(row))
-            yield _encode(row).encode() + b"\n"
-
     path = store.run.path / "results.jsonl"
-    replace_file(str(path), json_lines())
-    own_columns = sorted(columns, key=lambda column: not column.startswith("params"))
-    with path.open(encoding="ascii") as file:
-        replace_file(str(path.with_suffix(".csv")), _csv_chunks(map(json.loads, file), own_columns))
+    # The columns are known only after the last row, so the rows wait on disk, in a form that loads quickly.
+    with tempfile.TemporaryFile(dir=store.run.state) as spool:
+        sizes: list[int] = []
+
+        def json_lines() -> Iterator[bytes]:
+            flat, size = [], 0
+            for row in rows(store, numbers):
+                line, own = _encode(row).encode() + b"\n", _own_fields(row)
+                columns.update(own)
+                flat.append((_plain_fields(row), own))
+                size += len(line)
+                if size > CHUNK:
+                    sizes.append(spool.write(marshal.dumps(flat)))
+                    flat, size = [], 0
+                yield line
+            sizes.append(spool.write(marshal.dumps(flat)))
+
+        def csv_lines() -> Iterator[bytes]:
+            own_columns = sorted(columns, key=lambda column: not column.startswith("params"))
+            yield _csv([[*_PLAIN_COLUMNS, *own_columns]])
+            spool.seek(0)
+            for size in sizes:
+                flat = marshal.loads(spool.read(size))
+                yield _csv([*plain, *map(own.get, own_columns)] for plain, own in flat)
+
+        replace_file(str(path), json_lines())
+        replace_file(str(path.with_suffix(".csv")), csv_lines())
 
 
-def _csv_chunks(all_rows: Iterable[dict[str, Any]], own_columns: list[str]) -> Iterator[bytes]:
+def _csv(table: Iterable[list[Any]]) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow([*_PLAIN_COLUMNS, *map(_csv_value, own_columns)])
-
-    def written() -> bytes:
-        data = text.getvalue().encode(errors="backslashreplace")
-        text.seek(0)
-        text.truncate()
-        return data
-
-    for count, row in enumerate(all_rows, 1):
-        own = _own_fields(row)
-        writer.writerow(map(_csv_value, [*map(row.get, _PLAIN_COLUMNS), *map(own.get, own_columns)]))
-        if count % _ROWS_A_WRITE == 0 or text.tell() > 2**20:
-            yield written()
-    yield written()
+    csv.writer(text).writerows(
+        [_csv_value(value) if type(value) in _NOT_AS_IT_IS else value for value in row] for row in table
+    )
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _csv_value(value: Any) -> Any:
