@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 import subprocess
 import sys
 
@@ -87,6 +88,20 @@ def test_a_row_has_its_fields_and_its_folder_holds_the_log_and_out(fleet):
     assert (folder / "deep/f").read_text() == "data"
     assert {"first", "warning"} <= set((folder / "fabfleet.log").read_text().split())
     assert (folder / "fabfleet.log~").read_text() == "own"
+
+
+@pytest.mark.parametrize("size", [0, 2**14, 2**14 + 1, 600_000])
+def test_small_and_large_outputs_arrive_alike(fleet, size):
+    fleet.add_nodes(a=2)
+    data = fleet.write("data", random.Random(size).randbytes(size)).read_bytes()
+    work = "cp data {out}/'a ü'; chmod 750 {out}/*; echo own {i} > {out}/fabfleet.log; echo log {i}"
+    fleet.write("s.yaml", {"command": work, "name": "{i}", "grid": {"i": {"range": 40}}})
+    fleet.run("scatter", "--configs", "s.yaml")
+    for i in range(40):
+        folder = fleet.root / f"results/latest/cells/{i}"
+        logs = {"fabfleet.log": b"log %d\n" % i, "fabfleet.log~": b"own %d\n" % i}
+        assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"a ü": data, **logs}
+        assert (folder / "a ü").stat().st_mode & 0o777 == 0o750
 
 
 def test_several_files_give_one_table_in_a_fixed_order(fleet):

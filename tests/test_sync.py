@@ -58,6 +58,14 @@ def test_modes_links_and_odd_names_are_kept(fleet):
     assert [os.readlink(there / name) for name in ("link", "dangling")] == ["a b", "/no/where"]
 
 
+@pytest.mark.parametrize("mtime", [-86400, 0, 1_700_000_000, 2**33 + 5])
+def test_file_times_of_any_age_are_kept(fleet, mtime):
+    fleet.add_local("a")
+    os.utime(fleet.write("old", "text"), (mtime, mtime))
+    fleet.run("sync")
+    assert (fleet.workdir("a") / "old").stat().st_mtime == (fleet.root / "old").stat().st_mtime
+
+
 def test_only_changes_are_sent_even_those_that_keep_size_and_time(fleet):
     fleet.add_nodes(a=1, b=1)
     edited, damaged = fleet.write("edited", "one"), fleet.write("damaged", "whole")
