@@ -91,6 +91,7 @@ class Attendant:
             had_news = self._exchange(helper, collector, with_orders=True)
             # Unhurried while nothing happens, and never busy for more than a part of the time.
             pause = _SHORTEST_PAUSE if had_news else min(_LONGEST_PAUSE, pause * 1.2)
+            pause = max(pause, min(_LONGEST_PAUSE, dispatch.seconds_queued(alias) / 10))
             self.wake.wait(max(pause, min(2, time.monotonic() - began), len(dispatch.attendants) / 200))
         if dispatch.settling:
             left = helper.stream("desk.settle", {}, on_frame=collector)

@@ -50,6 +50,7 @@ class Custody:
         others = tuple(holder for holder in self._holders.pop(cell, ()) if holder != alias)
         if copy is None:
             self.copies[alias].pop(cell, None)
+            self.to_review[alias].discard(cell)  # or every finished cell would wake its node's thread
         else:
             self.copies[alias][cell] = copy
         if others or copy:

@@ -208,6 +208,11 @@ class Dispatch:
             self._review()
             return orders
 
+    def seconds_queued(self, alias: str) -> float:
+        with self._lock:
+            load = self.board.seats[alias].load
+            return load.backlog / load.node.speed * (self.board.pace.seconds_per_cost or 0)
+
     def node_answered(self, attendant: Attendant) -> None:
         if attendant.failure:
             self._say(f"{attendant.node.alias}: it answers now, and joins in")
