@@ -1,11 +1,14 @@
 """Nodes as they come: behind jump hosts, with odd shells and few tools, or not to be reached at all."""
 
+import itertools
 import os
 import shutil
 import socket
 
 import pytest
 
+from fabfile.cluster import group
+from fabfile.cluster.inventory import Inventory
 from fabfile.node import processes as on_node
 from support import processes
 from support.fleet import REPOSITORY
@@ -118,3 +121,14 @@ def test_one_address_with_two_ports_is_two_nodes(fleet):
         fleet.configure(nodes={server.name: {"host": first.address, "port": server.port}})
     homes = [node["output"] for node in fleet.run("exec", "--json", "--cmd", "pwd").json["nodes"]]
     assert homes == [f"{first.home}\n", f"{second.home}\n"]
+
+
+def test_nodes_without_a_login_are_tried_first_and_answers_keep_their_order(fleet, monkeypatch):
+    fleet.add_nodes(a=1, b=1, c=1)
+    fleet.run("exec", "--nodes", "a,c", "--cmd", "true")
+    monkeypatch.setenv("FABFLEET_TMP", str(fleet.tmp))
+    monkeypatch.setattr(group, "MAX_THREADS", 1)
+    inventory = Inventory(fleet.root / "hosts.yaml")
+    turns = itertools.count()
+    answers = group.NodeGroup(inventory.nodes.values(), inventory.ssh).each(lambda _: next(turns))
+    assert list(answers.items()) == [("a", 1), ("b", 0), ("c", 2)]
