@@ -1,6 +1,7 @@
 """Sending code out, and fetching results back."""
 
 import filecmp
+import os
 import shlex
 import shutil
 import sysconfig
@@ -32,16 +33,19 @@ def sync(board: Scoreboard) -> None:
         def rsync() -> None:
             fleet.sh(f"for node in {' '.join(nodes)}; do rsync -a -e '{fleet.ssh}' ./ $node:copy/; done")
 
+        def ours() -> None:
+            fleet.fabfleet("sync")
+
+        entries = {"serial rsync": Entry(rsync, afresh), "fabfleet": Entry(ours, afresh, arrived)}
+        peer_first, first = board.race("2,000 files, 20 MB, to 18 nodes", entries).values()
+        rsync()
+        os.sync()
         entries = {
-            "fabfleet, first": Entry(lambda: fleet.fabfleet("sync"), afresh, arrived),
-            "fabfleet, unchanged": Entry(lambda: fleet.fabfleet("sync"), fleet.remove),
-            "fabfleet, unchanged, new logins": Entry(lambda: fleet.fabfleet("sync"), fleet.close_masters),
-            "serial rsync, first": Entry(rsync, afresh),
-            "serial rsync, unchanged": Entry(rsync, fleet.remove),
+            "serial rsync": Entry(rsync),
+            "fabfleet, new logins": Entry(ours, fleet.close_masters),
+            "fabfleet": Entry(ours),
         }
-        first, again, _, peer_first, peer_again = board.race(
-            "2,000 files, 20 MB, to 18 nodes", entries
-        ).values()
+        peer_again, _, again = board.race("The same, unchanged", entries, short=True).values()
     board.at_most("sync: first ÷ serial rsync", first / peer_first, 0.5)
     board.at_most("sync: unchanged ÷ serial rsync", again / peer_again, 0.15)
 

@@ -29,6 +29,8 @@ class Command:
 
 
 def as_text(value: Any) -> str:
+    if type(value) is int:  # the usual case, and json is slow to start
+        return str(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

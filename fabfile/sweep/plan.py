@@ -46,13 +46,13 @@ class _Timeline:
         return self.free[0] if width == 1 else heapq.nsmallest(width, self.free)[-1]
 
     def add(self, cell: Cell) -> None:
-        width = self._width(cell.needs)
-        for _ in range(width - 1):
-            heapq.heappop(self.free)
-        end = self.free[0] + _weight(cell) / self.node.speed
-        heapq.heapreplace(self.free, end)
-        for _ in range(width - 1):
-            heapq.heappush(self.free, end)
+        duration = _weight(cell) / self.node.speed
+        if cell.needs.slots == 1 and not cell.needs.gpus:
+            heapq.heapreplace(self.free, self.free[0] + duration)
+            return
+        taken = [heapq.heappop(self.free) for _ in range(self._width(cell.needs))]
+        for _ in taken:
+            heapq.heappush(self.free, taken[-1] + duration)
 
 
 def _weight(cell: Cell) -> float:
@@ -101,7 +101,7 @@ def _earliest_finish(
         for heap in heaps if is_mixed else ():  # cells of another kind may have moved its first node on
             while (start := heap[0][3].next_start(cell.needs)) > heap[0][0]:
                 heapq.heapreplace(heap, (start, *heap[0][1:]))
-        best = min(heaps, key=lambda heap: heap[0][0] - weight / heap[0][1])
+        best = min(heaps, key=lambda heap: heap[0][0] - weight / heap[0][1]) if heaps[1:] else heaps[0]
         _, slowness, position, timeline = best[0]
         timeline.add(cell)
         shares[timeline.node.alias].append(number)
