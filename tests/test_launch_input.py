@@ -47,7 +47,6 @@ def test_without_a_file_each_slot_gets_a_worker_and_a_plan_contacts_no_node(flee
 
 
 @pytest.mark.skipif(not HETU.exists(), reason="Hetu's samples are not part of the repository")
-@pytest.mark.skipif(not HETU.is_dir(), reason="Hetu's sample files are not part of this repository")
 def test_hetus_own_samples_run_unchanged_and_a_foreign_one_is_refused(fleet):
     fleet.add_nodes(node1=1, node2=1)
     for name, lines in {"local_ps": 6, "remote_allreduce": 6, "remote_ps": 9}.items():
