@@ -77,3 +77,16 @@ def test_a_run_of_a_newer_format_is_refused_and_left_alone(fleet, trace):
     path.write_text(newer := json.dumps(run_info(fleet) | {"format": 2}))
     assert "newer fabfleet" in fleet.run("resume", "--run", "r", expect=2).stderr
     assert path.read_text() == newer
+
+
+def test_a_journal_of_a_newer_format_is_refused_and_left_alone(fleet, trace):
+    fleet.add_local("a")
+    fleet.run("scatter", "--configs", trace.sweep(1, trace.gate()), "--detach")
+    trace.open()
+    fleet.assert_no_processes()
+    (path,) = fleet.workdir("a").glob(".fabfleet/runs/*/a/journal.jsonl")
+    first, rest = path.read_text().split("\n", 1)
+    assert json.loads(first) == ["format", 1]
+    path.write_text(newer := '["format",2]\n' + rest)
+    assert "newer fabfleet" in fleet.run("collect", expect=1).stderr
+    assert path.read_text() == newer
