@@ -10,7 +10,7 @@ from fabfile.cluster.inventory import Inventory
 from fabfile.cluster.sync import Sync
 from fabfile.config.placeholders import literal_command
 from fabfile.gang.addresses import candidates, find_addresses
-from fabfile.gang.gang import Gang, run_gang
+from fabfile.gang.gang import Gang
 from fabfile.gang.process import STDERR, STDOUT, Process, Progress
 from fabfile.gang.ranks import ranked_workers
 from fabfile.gang.team import Team
@@ -34,6 +34,13 @@ def sh(node, script, rank=0, **more):
 
 def sleepers(fleet):
     return [pid for pid, line in fleet.processes().items() if line.startswith("sleep 600")]
+
+
+def run_gang(team, processes, **options):
+    with Gang(team, [process.node for process in processes], **options) as gang:
+        gang.start(processes)
+        gang.wait()
+    return gang.failure
 
 
 def test_gangs_run_in_turn_over_one_login(team, fleet):

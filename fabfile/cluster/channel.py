@@ -63,10 +63,9 @@ class Channel:
         except ValueError:  # closed by another thread
             return b""
 
-    def has_data_within(self, timeout: float) -> bool:
+    def wait_for_data(self, timeout: float) -> None:
         with contextlib.suppress(TimeoutError):
             self._unread = self.read(timeout)
-        return bool(self._unread)
 
     def read_past(self, marker: bytes, timeout: float) -> tuple[bytes, bytes] | None:
         """What came before `marker` and the rest of its line; None if the channel ends first."""

@@ -48,7 +48,7 @@ class _LoginGate:
             began = time.monotonic()
             channel = Channel(argv)
             channel.write(script)
-            channel.has_data_within(max(0.25, min(2 * self._usual_seconds, connect_timeout / 4)))
+            channel.wait_for_data(max(0.25, min(2 * self._usual_seconds, connect_timeout / 4)))
         return channel, began
 
     def note_login(self, began: float) -> None:

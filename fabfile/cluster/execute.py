@@ -4,7 +4,7 @@ from typing import Any
 
 from ..config.placeholders import Command
 from ..errors import NodeError
-from ..node.command import quote, shell_variable
+from ..node.command import assignments, quote
 from .connection import NodeConnection, shell_path
 from .group import NodeGroup
 from .inventory import Inventory
@@ -36,10 +36,7 @@ def _script(node: Node, command: Command) -> str:
         return enter + "exec " + " ".join(quote(word[0]) for word in command.spec["argv"])
     # The node's shell fills in the values, because only it knows what `~` is.
     values = {"node": quote(node.alias), "python": shell_path(node.python)}
-    assigned = "".join(
-        f"{shell_variable(at)}={values[name]}; " for at, name in enumerate(command.spec["names"])
-    )
-    return f"{enter}{assigned}eval {quote(command.spec['sh'])}"
+    return f"{enter}{assignments(command.spec, values)}eval {quote(command.spec['sh'])}"
 
 
 def group_alike(answers: list[dict[str, Any]]) -> dict[tuple[int, str], list[str]]:

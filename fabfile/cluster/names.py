@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..config.value import Value
 
@@ -57,3 +57,11 @@ def fold_names(names: Iterable[str]) -> str:
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+
+
+def fold_reasons(reasons: Mapping[str, str]) -> list[str]:
+    """One message for each reason, headed by the nodes that share it."""
+    by_reason: dict[str, list[str]] = {}
+    for alias, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(alias)
+    return [f"{fold_names(aliases)}: {reason}" for reason, aliases in by_reason.items()]

@@ -152,6 +152,12 @@ class Value:
                 section[key] = value
         return section
 
+    def assignment(self) -> tuple[str, str]:
+        match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", self.text(), re.S)
+        if not match:
+            raise self.error(f"expected NAME=VALUE, found {self.text()!r}")
+        return match[1], match[2]
+
     def variables(self) -> dict[str, Value]:
         for name, value in self.entries().items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):

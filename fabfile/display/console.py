@@ -24,14 +24,10 @@ def say(message: str) -> None:
 
 
 def say_failures(reasons: Mapping[str, str]) -> None:
-    """One message for each reason, headed by the nodes that share it."""
-    from ..cluster.names import fold_names
+    from ..cluster.names import fold_reasons
 
-    by_reason: dict[str, list[str]] = {}
-    for alias, reason in reasons.items():
-        by_reason.setdefault(reason, []).append(alias)
-    for reason, aliases in by_reason.items():
-        say(f"{fold_names(aliases)}: {reason}")
+    for message in fold_reasons(reasons):
+        say(message)
 
 
 def print_json(document: Any) -> None:

@@ -113,10 +113,6 @@ class Gang:
             lambda: all(each.exit_code == 0 for each in self._numbered if is_awaited(each.process)), patience
         )
 
-    def wait_until(self, condition: Callable[[], bool]) -> bool:
-        """For a condition on `progress`. False if the gang fails first."""
-        return self._wait_for(condition)
-
     def cancel(self) -> None:
         """From any thread, at any time: the thread that waits returns, with a failure of kind `cancelled`."""
         self._fail(Failure("cancelled", "it was cancelled", time.monotonic()))
@@ -235,13 +231,3 @@ class Gang:
                 with self._changed:
                     self._fault = fault
                     self._changed.notify_all()
-
-
-def run_gang(
-    team: Team, processes: list[Process], *, on_line: OnLine | None = None, timeout: float | None = None
-) -> Failure | None:
-    """Starts them all at once, and waits."""
-    with Gang(team, [process.node for process in processes], on_line=on_line, timeout=timeout) as gang:
-        gang.start(processes)
-        gang.wait()
-    return gang.failure

@@ -8,7 +8,7 @@ from typing import Any
 from ..cluster.group import NodeGroup, failures, in_parallel
 from ..cluster.helper import Helper
 from ..cluster.inventory import SshSettings
-from ..cluster.names import fold_names
+from ..cluster.names import fold_reasons
 from ..cluster.node import Node
 from ..cluster.sync import Sync, prepare
 from ..errors import FleetError, NodeError, UnreachableError
@@ -81,7 +81,4 @@ class Team:
 
 
 def node_failures(errors: dict[str, str]) -> FleetError:
-    by_reason: dict[str, list[str]] = {}
-    for alias, reason in errors.items():
-        by_reason.setdefault(reason, []).append(alias)
-    return NodeError("\n".join(f"{fold_names(aliases)}: {reason}" for reason, aliases in by_reason.items()))
+    return NodeError("\n".join(fold_reasons(errors)))

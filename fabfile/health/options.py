@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +62,7 @@ def read_options(flags: Section, inventory: Inventory, command: Command | None, 
     primus = flags.optional("preset", lambda value: value.choice(["primus"])) is not None
     if command and "runner" in flags:
         raise InputError("give a command or --runner, not both")
-    env = dict(map(_assignment, flags.or_blank("preflight-env").items()))
+    env = dict(map(Value.assignment, flags.or_blank("preflight-env").items()))
     slurm = _slurm_settings(flags, inventory, primus)
     runner = flags.optional("runner", _path)
     if primus:
@@ -101,13 +100,6 @@ def _slurm_settings(flags: Section, inventory: Inventory, primus: bool) -> Slurm
     keys.update({key: Value(text, "--preset") for key, text in _PRIMUS.items() if primus})
     keys.update({key: flags[flag] for flag, key in _SLURM_FLAGS.items() if flag in flags})
     return read_slurm_settings(inventory, keys)
-
-
-def _assignment(value: Value) -> tuple[str, str]:
-    match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", value.text(), re.S)
-    if not match:
-        raise value.error(f"expected NAME=VALUE, found {value.text()!r}")
-    return match[1], match[2]
 
 
 def _path(value: Value) -> Path:

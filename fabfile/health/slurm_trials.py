@@ -18,7 +18,7 @@ from ..config.placeholders import Command
 from ..config.value import Value
 from ..errors import InputError, NodeError, Say
 from ..gang.ranks import rank_variables
-from ..node.command import fill_command, quote, shell_variable
+from ..node.command import assignments, fill_command, quote
 from .options import Options
 from .trial import Log, Trial
 
@@ -125,9 +125,7 @@ class SlurmTrials:
         if "argv" in command.spec:
             return "exec " + shlex.join(fill_command(command.spec, {"python": self._python}))
         values = {"node": '"$SLURMD_NODENAME"', "python": quote(self._python)}
-        names = enumerate(command.spec["names"])
-        assigned = "".join(f"{shell_variable(at)}={values[name]}; " for at, name in names)
-        return f"{assigned}eval {quote(command.spec['sh'])}"
+        return f"{assignments(command.spec, values)}eval {quote(command.spec['sh'])}"
 
     def interrupt(self) -> None:
         self._interrupted.set()

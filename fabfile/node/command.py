@@ -19,11 +19,16 @@ def fill_text(parts: list[str], values: Mapping[str, str]) -> str:
     return "".join(values[part] if position % 2 else part for position, part in enumerate(parts))
 
 
+def assignments(spec: Mapping[str, Any], words: Mapping[str, str]) -> str:
+    """Sets the variables that a string command reads. `words` are in the shell's syntax already."""
+    return "".join(f"{shell_variable(at)}={words[name]}; " for at, name in enumerate(spec["names"]))
+
+
 def fill_command(spec: Mapping[str, Any], values: Mapping[str, str]) -> list[str]:
     if "argv" in spec:
         return [fill_text(word, values) for word in spec["argv"]]
-    assignments = [f"{shell_variable(at)}={quote(values[name])}; " for at, name in enumerate(spec["names"])]
-    return ["/bin/sh", "-c", "".join(assignments) + spec["sh"]]
+    words = {name: quote(values[name]) for name in spec["names"]}
+    return ["/bin/sh", "-c", assignments(spec, words) + spec["sh"]]
 
 
 def expand_home(path: str) -> str:

@@ -54,9 +54,7 @@ def keep(session: Session, silence: float, grace: float, record: str | None) -> 
     if parting != b"r" and os.WIFSIGNALED(os.waitpid(keeper, 0)[1]):
         print("the process that kept the gang there was killed", file=sys.stderr)
     if not parting:
-        ledger = Ledger(session.alias)
-        with ledger.locked():
-            ledger.entries()
+        Ledger(session.alias).reap()
         raise EOFError  # the channel may hold half a frame
 
 

@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from . import processes
+from .facts import login_address
 from .ledger import Entry, Ledger
 from .server import Session
 from .wire import RefusedError
@@ -36,7 +37,7 @@ def describe(session: Session, lan_ip: str | None) -> dict[str, Any]:
     return {
         "machine": f"{processes.boot_id() or socket.gethostname()} {namespace}",
         "interfaces": interfaces(),
-        "login_ip": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),
+        "login_ip": login_address(session) or "",
         "lan_ip": lan_ip,
     }
 

@@ -108,12 +108,10 @@ class DaskEngine(Engine):
                 if cell in (None, number) and size > (seen := shown.get(attempt, (0, 0))[1]):
                     pieces.append((number, attempt, tail.encode("latin-1")[seen - size :]))
                     shown[attempt] = number, size
+            fresh = Store(store.run)
             for attempt in shown.keys() - live.keys():
                 number, seen = shown[attempt]
-                verdict, log = (
-                    Store(store.run).records.verdicts.get(number),
-                    store.cell_folder(number) / LOG_NAME,
-                )
+                verdict, log = fresh.records.verdicts.get(number), store.cell_folder(number) / LOG_NAME
                 if verdict and verdict.id == attempt:
                     pieces += [(number, attempt, chunk) for chunk in read_chunks(str(log), seen)]
                 if verdict:

@@ -30,7 +30,7 @@ def read_recipe(options: Section, command: Command) -> Recipe:
         commands={"worker": command}
         | {role: _role_command(options, role, command, hetu) for role in ("server", "scheduler")},
         env=({"DMLC_PS_VAN_TYPE": "p3"} if hetu else {})
-        | dict(map(_variable, options.or_blank("env").items())),
+        | dict(map(Value.assignment, options.or_blank("env").items())),
         mpi=hetu or "mpi" in options,
         detach="detach" in options,
         max_restarts=options.read("max-restarts", Value.integer, 0),
@@ -51,10 +51,3 @@ def _role_command(options: Section, role: str, usual: Command, hetu: bool) -> Co
     names_python = len(first) == 1 and re.fullmatch(r"([\w.~/-]*/)?python[\d.]*", first[0])
     script = f"exec {first[0] if names_python else '{python}'} -c '{_HETU_ROLE.format(role)}'"
     return compile_command(Value(script, "--preset"), PLACEHOLDERS)
-
-
-def _variable(value: Value) -> tuple[str, str]:
-    match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", value.text(), re.S)
-    if not match:
-        raise value.error(f"expected NAME=VALUE, found '{value.text()}'")
-    return match[1], match[2]

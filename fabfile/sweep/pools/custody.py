@@ -58,10 +58,6 @@ class Custody:
         if copy is not Copy.CHANGING:
             self.review(cell)
 
-    def forget(self, alias: str) -> None:
-        for cell in list(self.copies[alias]):
-            self.observe(alias, cell, None)
-
     def review(self, cell: int) -> None:
         owner, holders = self.owner.get(cell), self._holders.get(cell, ())
         is_settled = holders == (owner,) and self.copies[holders[0]][cell] is not Copy.HELD
