@@ -1,6 +1,5 @@
 """Fabric's Connection, carried by the system's OpenSSH instead of paramiko."""
 
-import functools
 import math
 import os
 import random
@@ -59,12 +58,6 @@ class _LoginGate:
 _gate = _LoginGate()
 
 
-@functools.cache
-def _fabric_config() -> fabric.Config:
-    # Lazy, so that paramiko never reads the user's ssh config: OpenSSH does.
-    return fabric.Config(lazy=True)
-
-
 def shell_path(path: str) -> str:
     """`path` quoted for sh, with a leading `~` left to mean the node's home."""
     home = re.match(r"~[\w.-]*(/|$)", path)
@@ -78,13 +71,16 @@ def new_marker() -> str:
 class NodeConnection(fabric.Connection):  # type: ignore[misc]
     """A node, over SSH or on this machine. All that the login shell ever sees is `sh -s`."""
 
-    # Class attributes, or Fabric would store these in its shared config.
+    # Class attributes, or Fabric would store these in its config.
     node: Node = None  # type: ignore[assignment]
     settings: SshSettings = None  # type: ignore[assignment]
     login_prints = False
 
     def __init__(self, node: Node, settings: SshSettings) -> None:
-        super().__init__(node.alias.replace("@", "_").replace(":", "_"), config=_fabric_config())
+        # Its own, since Fabric's constructor empties and refills a config, which other threads would see.
+        # Lazy, so that paramiko never reads the user's ssh config: OpenSSH does.
+        config = fabric.Config(lazy=True)
+        super().__init__(node.alias.replace("@", "_").replace(":", "_"), config=config)
         self.node = node
         self.settings = settings
 
