@@ -4,11 +4,14 @@ import itertools
 import os
 import shutil
 import socket
+import sys
 
 import pytest
 
 from fabfile.cluster import group
-from fabfile.cluster.inventory import Inventory
+from fabfile.cluster.connection import NodeConnection
+from fabfile.cluster.inventory import Inventory, SshSettings
+from fabfile.cluster.node import Node
 from fabfile.node import processes as on_node
 from support import processes
 from support.fleet import REPOSITORY
@@ -112,6 +115,40 @@ def test_with_no_node_to_be_had_a_sweep_fails_and_can_be_resumed(fleet, trace, f
     server.start()
     fleet.run("resume")
     trace.assert_complete(2)
+
+
+@pytest.mark.parametrize(
+    "ending", ["echo No route to host >&2", 'ssh -F ssh_config -W "$1" good'], ids=["fails", "succeeds"]
+)
+def test_a_login_that_outlasts_the_sweep_has_no_say_in_it(fleet, trace, ending):
+    fleet.configure(ssh={"multiplex": False, "connect_timeout": 60})
+    fleet.add_nodes(good=1, late=1)
+    proxy = fleet.folder / "proxy"
+    proxy.write_text(
+        f"trap '' HUP; cd '{fleet.folder}'; mkdir first && echo Connection refused >&2 && exit 1\n"
+        f"touch trace/retrying; {trace.gate('swept')}; {ending}; touch trace/over\n"
+    )
+    with fleet.ssh_config.open("a") as file:
+        file.write(f"Host late\n  ProxyCommand sh '{proxy}' %h:%p\n")
+    sweep = trace.sweep(2, trace.gate("retrying"))
+    afterwards = f"touch '{trace.folder}/swept'; {trace.gate('over')}"
+    done = fleet.run("scatter", "--configs", sweep, "exec", "--nodes", "good", "--cmd", afterwards)
+    assert sum(line.startswith("late: ") for line in done.stderr.splitlines()) == 1, done.stderr
+    assert not fleet.workdir("late").exists()
+    trace.assert_complete(2)
+
+
+def test_connections_can_be_made_in_many_threads_at_once():
+    def make(alias):
+        return {NodeConnection(Node(alias, alias, "~"), SshSettings()).node.alias for _ in range(50)}
+
+    aliases = [f"n{number}" for number in range(16)]
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        assert group.in_parallel(aliases, make) == [(alias, {alias}) for alias in aliases]
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def test_one_address_with_two_ports_is_two_nodes(fleet):

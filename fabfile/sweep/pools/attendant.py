@@ -48,6 +48,7 @@ class Attendant:
         return helper is not None
 
     def _work(self) -> None:
+        """Nobody waits for a login that outlasts the sweep, so it must neither speak nor touch the run."""
         dispatch = self._dispatch
         pause = 0.25
         try:
@@ -55,10 +56,12 @@ class Attendant:
                 began = time.monotonic()
                 try:
                     with Helper(NodeConnection(self.node, dispatch.inventory.ssh)) as self._helper:
+                        if dispatch.closing.is_set():
+                            return
                         self.has_answered = True
                         self._attend(self._helper)
                 except NodeError as error:
-                    if dispatch.closing.is_set() and self._is_supplying:
+                    if dispatch.closing.is_set() and (self._is_supplying or self._helper is None):
                         return
                     pause = 0.25 if time.monotonic() - began > 60 else min(2 * pause, 5)
                     may_pass = isinstance(error, UnreachableError) and not error.is_refusal
