@@ -1,19 +1,23 @@
 """One contract, on every engine, each with its real scheduler."""
 
 import contextlib
+import itertools
 import socket
 import ssl
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from fabfile.sweep import slurm as slurm_engine
 from fabfile.sweep.cells import Cell, Needs
 from fabfile.sweep.slurm import pack
 from support import processes
 from support.dask import DaskCluster
 from support.fleet import FABFLEET, REPOSITORY
 from support.sweeps import Trace
-from support.waiting import wait_until
+from support.waiting import need, wait_until
 
 
 @contextlib.contextmanager
@@ -117,6 +121,33 @@ def test_cheap_cells_share_a_task_and_many_respect_the_limit():
     assert packed([10] + [1] * 20, 1000) == [10, 10, 10]
     assert packed([1] * 100_000, 1000) == [100] * 1000
     assert len(packed([0] * 5, 3)) == 3
+
+
+def test_polls_of_slurm_slow_from_one_a_second_to_one_a_minute(monkeypatch):
+    now = 0
+    monkeypatch.setattr(slurm_engine, "time", SimpleNamespace(monotonic=lambda: now))
+    poll, asked = slurm_engine._Backoff(), []
+    for now in range(3600):
+        if poll.is_due():
+            asked.append(now)
+    pauses = {at: later - at for at, later in itertools.pairwise(asked)}
+    assert {pause for at, pause in pauses.items() if at < 10} == {1}
+    assert {pause for at, pause in pauses.items() if at >= 600} == {60}
+
+
+def test_squeue_is_asked_at_most_once_a_second_and_sacct_never(lan, start_slurm):
+    trace, spies, calls = Trace(lan), lan.folder / "spies", lan.folder / "calls"
+    start_slurm("n1")
+    spies.mkdir()
+    for program in ("squeue", "sacct"):
+        (spies / program).write_text(f"#!/bin/sh\necho {program} >> '{calls}'\nexec {need(program)} \"$@\"\n")
+        (spies / program).chmod(0o755)
+    sweep = trace.sweep(2, f"until [ $(wc -l < '{calls}') -ge 8 ]; do sleep 0.05; done")
+    began = time.monotonic()
+    lan.run("scatter", "--configs", sweep, "--engine", "slurm", env={"PATH": f"{spies}:{lan.env['PATH']}"})
+    asked = calls.read_text().split()
+    assert set(asked) == {"squeue"} and 8 <= len(asked) <= time.monotonic() - began + 1
+    trace.assert_complete(2)
 
 
 def test_slurm_gets_the_settings_respects_max_array_size_and_carries_on_detached(lan, start_slurm):

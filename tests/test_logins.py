@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+import threading
 
 import pytest
 
@@ -149,6 +150,18 @@ def test_connections_can_be_made_in_many_threads_at_once():
         assert group.in_parallel(aliases, make) == [(alias, {alias}) for alias in aliases]
     finally:
         sys.setswitchinterval(usual)
+
+
+def test_a_large_group_is_served_by_256_threads():
+    all_busy = threading.Barrier(256, timeout=60)
+
+    def work(_):
+        all_busy.wait()
+        return threading.current_thread()
+
+    served = group.in_parallel(range(1024), work)
+    assert [item for item, _ in served] == list(range(1024))
+    assert len({thread for _, thread in served}) == 256
 
 
 def test_one_address_with_two_ports_is_two_nodes(fleet):
