@@ -6,6 +6,7 @@ import socket
 import ssl
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from fabfile.sweep import slurm as slurm_engine
 from fabfile.sweep.cells import Cell, Needs
 from fabfile.sweep.slurm import pack
+from fabfile.sweep.store import Records
 from support import processes
 from support.dask import DaskCluster
 from support.fleet import FABFLEET, REPOSITORY
@@ -108,6 +110,27 @@ def test_status_logs_stop_and_resume_behave_alike(lan, engine):
     lan.run("resume")
     trace.assert_complete(8)
     assert trace.starts()[0] == trace.starts()[1] == 1 and len(trace.events("end")) == 8
+
+
+def test_a_log_is_followed_to_its_end_alike(lan, engine):
+    trace = Trace(lan)
+    running = lan.start(
+        "scatter", "--configs", trace.sweep(1, f"echo early; {trace.gate()}; echo late"), *engine
+    )
+    trace.wait_for("start", 1)
+    following = lan.start("logs", "--cell", "c0", "--follow")
+    following.wait_for_text("early")
+    trace.open()
+    assert following.finish().stdout == 'early\nlate\n{"square": 0 }\n'
+    running.finish()
+
+
+def test_records_that_are_read_again_and_again_leave_no_file_open(tmp_path):
+    """As `logs --follow` does on Dask, for as long as the sweep runs."""
+    path = tmp_path / "records.jsonl"
+    for _ in range(20):
+        Records(path)
+    assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
 
 
 def test_cheap_cells_share_a_task_and_many_respect_the_limit():

@@ -138,11 +138,13 @@ def test_every_role_gets_its_variables_and_servers_that_stay_are_ended(lan):
     )
     lan.write("show.py", SHOW_ENV)
     show = "{python} show.py DMLC_ RANK LOCAL_ WORLD_ NODE_RANK NNODES MASTER_ GLOO_ NCCL_ MINE"
-    lines = said(
-        lan.run(
-            "launch", "-c", name, "--env", "MINE=a=b", "--cmd", show, "--server-cmd", f"{show}; sleep 600"
-        )
+    done = lan.run(
+        "launch", "-c", name, "--env", "MINE=a=b", "--cmd", show, "--server-cmd", f"{show}; sleep 600"
     )
+    heading, _, chief, other = map(str.split, done.stdout.splitlines()[:4])
+    assert heading[:3] == ["node", "address", "interface"] and chief[:2] == ["node2", "10.77.1.3"]
+    assert other == ["node1", "10.77.1.2", "enp3s0", "1", "2", "1-2"]
+    lines = said(done)
     ps_lite = {"DMLC_PS_ROOT_URI": "10.77.1.3", "DMLC_PS_ROOT_PORT": "13100", "DMLC_NUM_SERVER": "1"}
     ps_lite |= {"DMLC_NUM_WORKER": "3", "DMLC_NODE_HOST": "10.77.1.2", "DMLC_INTERFACE": "enp3s0"}
     on_node1 = ps_lite | {"GLOO_SOCKET_IFNAME": "enp3s0", "NCCL_SOCKET_IFNAME": "mine", "MINE": "a=b"}

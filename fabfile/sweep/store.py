@@ -14,6 +14,7 @@ import json
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -45,6 +46,7 @@ class Records:
     def __init__(self, path: Path) -> None:
         writable = os.access(path.parent, os.W_OK)
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, 0o666)
+        weakref.finalize(self, os.close, self._fd).atexit = False  # a thread may still write at exit
         self.end = 0
         self.verdicts: dict[int, Verdict] = {}
         self.attempts: Counter[int] = Counter()
