@@ -36,12 +36,8 @@ def _set_up(fleet: Rig, costs: list[int]) -> dict[str, Entry]:
     def check() -> None:
         fleet.assert_all_ok(len(costs))
 
-    def afresh() -> None:
-        fleet.forget_runs()
-        fleet.close_masters()
-
     return {
-        "fabfleet, first run": Entry(sweep, afresh, check),
+        "fabfleet, first run": Entry(sweep, fleet.start_afresh, check),
         "fabfleet, second run": Entry(sweep, fleet.close_masters, check),
         "fixed split with xargs": Entry(lambda: fleet.at_once(scripts)),
     }

@@ -63,6 +63,10 @@ class Rig(Fleet):
             self.root / "results", *(self.workdir(alias) / ".fabfleet/runs" for alias in self.servers)
         )
 
+    def start_afresh(self) -> None:
+        self.forget_runs()
+        self.close_masters()
+
     def assert_all_ok(self, count: int) -> None:
         statuses = [row["status"] for row in self.rows()]
         assert statuses == ["ok"] * count, f"{statuses.count('ok')} of {count} cells are ok"

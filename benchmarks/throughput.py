@@ -29,15 +29,11 @@ def no_op_cells(board: Scoreboard) -> None:
         nodes = fleet.grow(4, slots=2)
         clusters: list[DaskCluster] = []
 
-        def afresh() -> None:
-            fleet.forget_runs()
-            fleet.close_masters()
-
         def sweep(count: int) -> Entry:
             fleet.write(f"{count}.yaml", {"command": "true", "grid": {"i": {"range": count}}})
             return Entry(
                 lambda: fleet.fabfleet("scatter", "--configs", f"{count}.yaml"),
-                afresh,
+                fleet.start_afresh,
                 lambda: fleet.assert_all_ok(count),
             )
 
@@ -46,13 +42,15 @@ def no_op_cells(board: Scoreboard) -> None:
         parallel = f"seq {_PARALLEL_CELLS} | parallel --ssh '{fleet.shared_ssh}' -S {logins} true"
         entries = {
             "fabfleet, 10,000 cells": sweep(_CELLS),
-            "xargs, 10,000": Entry(lambda: fleet.at_once([fleet.remote(n, share) for n in nodes]), afresh),
+            "xargs, 10,000": Entry(
+                lambda: fleet.at_once([fleet.remote(n, share) for n in nodes]), fleet.start_afresh
+            ),
             "Dask, 10,000, its cluster already up": Entry(
                 lambda: fleet.run("-c", _DASK_CLIENT, clusters[0].address, _CELLS, program=[sys.executable]),
                 lambda: clusters.append(DaskCluster(fleet, nodes)),
                 lambda: clusters.pop().stop(),
             ),
-            f"GNU parallel, {_PARALLEL_CELLS}": Entry(lambda: fleet.sh(parallel), afresh),
+            f"GNU parallel, {_PARALLEL_CELLS}": Entry(lambda: fleet.sh(parallel), fleet.start_afresh),
             "fabfleet, 100,000": sweep(10 * _CELLS),
         }
         try:
@@ -84,11 +82,7 @@ def delayed_links(board: Scoreboard) -> None:
             span = max(row["started"] + row["wall_s"] for row in rows) - min(row["started"] for row in rows)
             return 100 * float(sum(row["wall_s"] for row in rows) / (8 * span))
 
-        def afresh() -> None:
-            fleet.forget_runs()
-            fleet.close_masters()
-
-        entry = Entry(lambda: fleet.fabfleet("scatter", "--configs", "sweep.yaml"), afresh, busy)
+        entry = Entry(lambda: fleet.fabfleet("scatter", "--configs", "sweep.yaml"), fleet.start_afresh, busy)
         title = "1,000 cells of 50 ms, 40 ms of delay each way"
         (share,) = board.race(title, {"slots busy": entry}, unit="%").values()
     board.at_least("Slots busy over slow links, %", share, 90)

@@ -1,6 +1,6 @@
 import json
 
-from support.sweeps import run_info
+from support.sweeps import journal, run_info
 
 
 def test_after_a_grid_is_widened_only_the_new_cells_run(fleet, trace):
@@ -84,7 +84,7 @@ def test_a_journal_of_a_newer_format_is_refused_and_left_alone(fleet, trace):
     fleet.run("scatter", "--configs", trace.sweep(1, trace.gate()), "--detach")
     trace.open()
     fleet.assert_no_processes()
-    (path,) = fleet.workdir("a").glob(".fabfleet/runs/*/a/journal.jsonl")
+    path = journal(fleet, "a")
     first, rest = path.read_text().split("\n", 1)
     assert json.loads(first) == ["format", 1]
     path.write_text(newer := '["format",2]\n' + rest)
