@@ -26,13 +26,17 @@ host, _, port = sys.argv[1].rpartition(":")
 socket.create_connection((host, int(port))).sendall(" ".join(sys.argv[2:]).encode())
 """
 WORK = "{python} worker.py {connect} {id} {node}"
+# Tests that run side by side share the loopback but not fabfleet's ledger of ports, so each process has its
+# own. They lie below the ports that Linux hands to outgoing connections.
+OWN_PORTS = 20_000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 
 
 def study(fleet, *designs, **keys):
     fleet.write("coordinator.py", COORDINATOR)
     fleet.write("worker.py", WORKER)
     commands = {"coordinator_command": "{python} coordinator.py {design} {port}", "worker_command": WORK}
-    fleet.configure(bench={"config": "bench.yaml", **commands})
+    ports = {} if fleet.network else {"port": OWN_PORTS}
+    fleet.configure(bench={"config": "bench.yaml", **commands, **ports})
     fleet.write("bench.yaml", {"designs": [{"repeats": 1, **design} for design in designs], **keys})
 
 
@@ -246,15 +250,15 @@ def test_bad_input_is_refused_before_anything_starts(fleet, text, flags, message
     assert not (fleet.root / "results").exists() and not fleet.workdir("a").exists()
 
 
-def test_plain_inv_bench_works_in_a_fresh_clone_and_agrees_with_one_process(fleet):
+def test_plain_inv_bench_works_in_a_fresh_clone_and_agrees_with_one_process(lan):
     for name in ("fabfile", "examples"):
-        shutil.copytree(REPOSITORY / name, fleet.root / name)
+        shutil.copytree(REPOSITORY / name, lan.root / name)
     for name in ("tasks.py", "hosts.yaml", ".gitignore"):
-        shutil.copy(REPOSITORY / name, fleet.root)
-    fleet.run("bench", "report", program=[BIN / "inv"])
-    results = rows(fleet)
+        shutil.copy(REPOSITORY / name, lan.root)
+    lan.run("bench", "report", program=[BIN / "inv"])
+    results = rows(lan)
     assert [row["design"]["K"] for row in results] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
     for row in results:
         assert row["difference"] < 1e-9
         assert row["weights"] == pytest.approx([1, -1 / 2, 1 / 3, -1 / 4, 1 / 5], abs=0.2)
-    assert "timing.distributed_s by K" in (fleet.root / "results/latest/report.html").read_text()
+    assert "timing.distributed_s by K" in (lan.root / "results/latest/report.html").read_text()

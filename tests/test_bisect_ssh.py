@@ -52,9 +52,9 @@ def test_a_second_search_moves_the_first_aside_and_syncs_neither(fleet):
     assert "VERDICT: healthy" in (notes.parent / "summary.txt").read_text() and notes.read_text() == "mine"
 
 
-def test_a_node_that_cannot_be_reached_is_a_suspect(fleet):
-    fleet.add_nodes(a=1, b=1, c=1)[1].stop()
-    done = fleet.run("bisect", "--json", expect=1)
+def test_a_node_that_cannot_be_reached_is_a_suspect(lan):
+    lan.add_nodes(a=1, b=1, c=1)[1].stop()
+    done = lan.run("bisect", "--json", expect=1)
     assert (done.json["verdict"], done.json["suspect_nodes"]) == ("nodes", ["b"])
     assert "b: the connection was refused" in done.json["trials"][0]["reason"]
 
@@ -86,9 +86,9 @@ def test_repeats_catch_a_failure_that_the_first_trial_misses(fleet):
     assert done.json["verdict"] == "flaky"
 
 
-def test_fab_searches_its_hosts_once(fleet):
-    fleet.add_nodes(a=1, b=1, c=1)
-    done = fleet.run("-H", "a,c", "bisect", "--json", program=[BIN / "fab", "-r", REPOSITORY])
+def test_fab_searches_its_hosts_once(lan):
+    lan.add_nodes(a=1, b=1, c=1)
+    done = lan.run("-H", "a,c", "bisect", "--json", program=[BIN / "fab", "-r", REPOSITORY])
     assert [trial["nodes"] for trial in done.json["trials"]] == [["a", "c"]]
 
 

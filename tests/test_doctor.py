@@ -128,14 +128,14 @@ def test_rounds_bound_the_pairs_that_are_measured(fleet):
     assert "2 of 6 pairs were measured" in fleet.run("doctor", "--rounds", "1").stdout
 
 
-def test_both_tasks_work_on_the_oldest_python(fleet):
+def test_both_tasks_work_on_the_oldest_python(lan):
     python = REPOSITORY / ".venv" / "python3.9"
     if not python.exists():
         lacking("Python 3.9")
-    fleet.add_local("n[1-2]", python=str(python))
-    report = fleet.run("doctor", "--json").json
+    lan.add_local("n[1-2]", python=str(python))
+    report = lan.run("doctor", "--json").json
     assert report["nodes"][0]["checks"][1]["value"].startswith("3.9.") and len(report["links"]) == 2
-    assert fleet.run("bisect", "--json").json["verdict"] == "healthy"
+    assert lan.run("bisect", "--json").json["verdict"] == "healthy"
 
 
 @given(st.integers(1, 40))
