@@ -32,6 +32,8 @@ def large_runs(board: Scoreboard) -> None:
             fleet.write(
                 f"{count}.yaml", {"command": "true {N} {p} {seed}", "cost": "N * p**1.5", "grid": grid}
             )
+        # It sleeps so that its pool lives long enough to be measured.
+        fleet.write("quiet.yaml", {"command": "echo one line; sleep 3"})
         fleet.write("loud.yaml", {"command": "yes a line of a very long log | head -c 1000000000"})
         fleet.write("macs.yaml", {"nodes": {f"mac{at}": slots for at, slots in enumerate(_MACS)}})
         words = "scatter", "--plan", "--inventory", "macs.yaml", "--configs", "100000.yaml"
@@ -40,15 +42,16 @@ def large_runs(board: Scoreboard) -> None:
         sweeps = {
             "10,000 cells": ("10000.yaml", 10_000),
             "100,000 cells": ("100000.yaml", 100_000),
+            "a cell that prints a line": ("quiet.yaml", 1),
             "a cell that prints 1 GB": ("loud.yaml", 1),
         }
         peaks = {name: _peaks(fleet, *sweep) for name, sweep in sweeps.items()}
         assert (fleet.root / "results/latest/cells/loud/fabfleet.log").stat().st_size == 10**9
     board.at_most("Planning 100,000 cells, s", planning, 5)
     for side, (who, limit) in enumerate({"controller": 300, "pool": 50}.items()):
-        small, large, loud = board.show(
+        small, large, quiet, loud = board.show(
             f"Peak memory of the {who}", {name: [peak[side]] for name, peak in peaks.items()}, "MB"
         ).values()
         board.at_most(f"The {who} with 100,000 cells, MB", large, limit)
         board.at_most(f"The {who}: memory with 100,000 cells ÷ with 10,000", large / small, 10)
-        board.at_most(f"The {who} when a cell prints 1 GB, MB", loud, limit)
+        board.at_most(f"The {who}: memory when a cell prints 1 GB ÷ a line", loud / quiet, 1.1)
