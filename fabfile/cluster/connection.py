@@ -4,7 +4,6 @@ import math
 import os
 import random
 import re
-import threading
 import time
 from collections.abc import Mapping
 
@@ -16,6 +15,7 @@ from ..node.command import quote
 from ..node.wire import CHUNK
 from . import ssh
 from .channel import Channel
+from .gate import LoginGate
 from .inventory import SshSettings
 from .node import Node
 
@@ -31,31 +31,7 @@ watchdog=$!
 status=$?; kill -KILL $watchdog; printf '%s %s\\n' '{marker}' $status; exit 0; }}
 """
 
-
-class _LoginGate:
-    """Lets a few logins run at a time, since each costs a key exchange, but does not wait for dead nodes."""
-
-    WIDTH = 16
-
-    def __init__(self) -> None:
-        self._places = threading.Semaphore(self.WIDTH)
-        self._usual_seconds = 0.25
-
-    def start(self, argv: list[str], script: bytes, connect_timeout: float) -> tuple[Channel, float]:
-        """Also returns when it began."""
-        with self._places:
-            began = time.monotonic()
-            channel = Channel(argv)
-            channel.write(script)
-            channel.wait_for_data(max(0.25, min(2 * self._usual_seconds, connect_timeout / 4)))
-        return channel, began
-
-    def note_login(self, began: float) -> None:
-        """Slow logins make the gate more patient, or they would pile up until live nodes timed out."""
-        self._usual_seconds = 0.8 * self._usual_seconds + 0.2 * (time.monotonic() - began)
-
-
-_gate = _LoginGate()
+_gate = LoginGate()
 
 
 def shell_path(path: str) -> str:
