@@ -6,9 +6,11 @@ from support.waiting import wait_until
 
 
 def test_an_idle_node_takes_the_costliest_cells_of_one_that_is_behind(fleet, trace):
-    fleet.add_nodes(quick=1, stuck=1)
+    for alias in ("quick", "stuck"):
+        fleet.add_node(alias, slots=1, speed=1)
     work = f"if [ {{node}} = stuck ]; then {trace.gate()}; else {trace.gate('go')}; fi"
-    running = fleet.start("scatter", "--configs", trace.sweep(12, work, cost="10 + i"))
+    # One huge cell is all of quick's share, so it is idle when it chooses. A busy node may take a cheap one.
+    running = fleet.start("scatter", "--configs", trace.sweep(12, work, cost="10 + i + 1000 * (i // 11)"))
     trace.wait_for("start", 2)
     trace.open("go")
     trace.wait_for("end", 11, "quick")
@@ -17,8 +19,8 @@ def test_an_idle_node_takes_the_costliest_cells_of_one_that_is_behind(fleet, tra
     trace.assert_complete(12)
     assert trace.starts() == dict.fromkeys(range(12), 1)
     plan = json.loads((fleet.root / "results/latest/cluster_assignment.json").read_text())["assignment"]
-    queued = [cell["cell"] for cell in plan["stuck"]][1:]
-    assert next(i for _, i in trace.events("start") if i in queued) == max(queued)
+    assert [cell["cell"] for cell in plan["quick"]] == [11]
+    assert [i for node, i in trace.events("start") if node == "quick"][:2] == [11, 9]
 
 
 def test_speeds_are_learnt_and_used_by_the_next_plan_unless_hosts_yaml_gives_them(fleet, trace):
