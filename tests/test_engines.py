@@ -13,6 +13,7 @@ import pytest
 
 from fabfile.sweep import slurm as slurm_engine
 from fabfile.sweep.cells import Cell, Needs
+from fabfile.sweep.outputs import Outputs
 from fabfile.sweep.slurm import pack
 from fabfile.sweep.store import Records
 from support import processes
@@ -131,6 +132,11 @@ def test_records_that_are_read_again_and_again_leave_no_file_open(tmp_path):
     for _ in range(20):
         Records(path)
     assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+
+
+def test_the_list_of_outputs_is_closed_with_its_reader(tmp_path):
+    Outputs(SimpleNamespace(path=tmp_path, state=tmp_path), print)
+    assert tmp_path / "outputs.jsonl" not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
 
 
 def test_cheap_cells_share_a_task_and_many_respect_the_limit():

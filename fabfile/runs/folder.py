@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -210,3 +211,10 @@ def find_run(
         return find_run(project, Value(ask([run.name for run in unfinished]), "--run"), kinds=kinds)
     linked = (project.results / LATEST).resolve().name
     return next((run for run in runs if run.name == linked), runs[-1])
+
+
+def open_for(owner: object, path: Path, flags: int) -> int:
+    """A descriptor that is closed when `owner` is gone."""
+    fd = os.open(path, flags, 0o666)
+    weakref.finalize(owner, os.close, fd).atexit = False  # a thread may still write at exit
+    return fd

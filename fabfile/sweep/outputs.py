@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ..errors import Say
 from ..node.files import append_whole, safe_name, whole_lines
-from ..runs.folder import RunFolder
+from ..runs.folder import RunFolder, open_for
 
 _CONFLICTS_SHOWN = 5
 
@@ -20,7 +20,7 @@ class Outputs:
     def __init__(self, run: RunFolder, say: Say) -> None:
         self._folder = run.path / "outputs"
         self._say = say
-        self._fd = os.open(run.state / "outputs.jsonl", os.O_RDWR | os.O_CREAT, 0o666)
+        self._fd = open_for(self, run.state / "outputs.jsonl", os.O_RDWR | os.O_CREAT)
         self._end = 0
         self._conflicts = 0
         self._stored: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)

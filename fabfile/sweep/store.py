@@ -14,7 +14,6 @@ import json
 import os
 import sys
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ from typing import Any, NamedTuple
 
 from ..node.files import append_whole, read_json, replace_file, safe_name, whole_lines, write_json
 from ..node.journal import encode
-from ..runs.folder import RunFolder
+from ..runs.folder import RunFolder, open_for
 from ..runs.handle import Counts
 from .cells import Cell, Needs
 
@@ -45,8 +44,7 @@ class Records:
 
     def __init__(self, path: Path) -> None:
         writable = os.access(path.parent, os.W_OK)
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, 0o666)
-        weakref.finalize(self, os.close, self._fd).atexit = False  # a thread may still write at exit
+        self._fd = open_for(self, path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY)
         self.end = 0
         self.verdicts: dict[int, Verdict] = {}
         self.attempts: Counter[int] = Counter()
