@@ -54,4 +54,5 @@ def large_runs(board: Scoreboard) -> None:
         ).values()
         board.at_most(f"The {who} with 100,000 cells, MB", large, limit)
         board.at_most(f"The {who}: memory with 100,000 cells ÷ with 10,000", large / small, 10)
+        board.at_most(f"The {who} when a cell prints 1 GB, MB", loud, limit)
         board.at_most(f"The {who}: memory when a cell prints 1 GB ÷ a line", loud / quiet, 1.1)
