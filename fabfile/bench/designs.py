@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..cluster.inventory import Inventory
-from ..cluster.names import split_names
-from ..cluster.node import ssh_word
 from ..config.value import Section, Value
+from ..inventory.inventory import Inventory
+from ..inventory.names import split_names
+from ..inventory.node import ssh_word
 from .placement import MAX_WORKERS
 
 OUR_KEYS = ("K", "workers_per_node", "nodes", "repeats", "label")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ..common import processes
+from ..common.files import read_chunks
 from ..errors import InputError, suggest
-from ..node import processes
-from ..node.files import read_chunks
 from ..runs.folder import RunFolder
 from ..runs.handle import Counts, RunHandle
 from . import rows

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from ..gang.team import Team
+from ..transport.sessions import SessionPool
 
 MAX_WORKERS = 100_000
 
 Assignment = list[tuple[str, int]]
 
 
-def fill_nodes(team: Team, aliases: Sequence[str], count: int | None, per_node: int | None) -> Assignment:
+def fill_nodes(
+    sessions: SessionPool, aliases: Sequence[str], count: int | None, per_node: int | None
+) -> Assignment:
     """Fills the nodes in order, or all of them without a `count`. Too little room gives fewer workers.
 
     Logs in only to a node whose slots are `auto`, and only when its turn comes.
@@ -18,10 +20,10 @@ def fill_nodes(team: Team, aliases: Sequence[str], count: int | None, per_node: 
     left = MAX_WORKERS + 1 if count is None else count
     for alias in aliases:
         if left:
-            room = per_node or team.nodes[alias].slots
+            room = per_node or sessions.nodes[alias].slots
             if room is None:
-                team.require(aliases if count is None else [alias])
-                room = team.helpers[alias].slots
+                sessions.require(aliases if count is None else [alias])
+                room = sessions.agents[alias].slots
             assignment.append((alias, min(room, left)))
             left -= assignment[-1][1]
     return assignment

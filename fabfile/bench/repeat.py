@@ -10,7 +10,7 @@ from ..config.placeholders import as_text
 from ..gang.failure import Failure, exit_failure
 from ..gang.gang import Gang, OnLine
 from ..gang.process import Process, Progress
-from ..gang.team import Team
+from ..transport.sessions import SessionPool
 from .designs import Design
 from .placement import Assignment, node_of_each
 from .rows import Row, parse_object
@@ -39,12 +39,18 @@ class Measured:
 
 
 def run_repeat(
-    team: Team, benchmark: Benchmark, design: Design, repeat: int, stage: Stage, port: int, on_line: OnLine
+    sessions: SessionPool,
+    benchmark: Benchmark,
+    design: Design,
+    repeat: int,
+    stage: Stage,
+    port: int,
+    on_line: OnLine,
 ) -> Measured | Failure:
     coordinator, workers = _processes(benchmark, design, repeat, stage, port)
     result, launched = None, 0.0
     # No grace worth the name: what is ended here has no result to save, and the next repeat is waiting.
-    with Gang(team, stage.aliases, on_line=on_line, timeout=benchmark.timeout, grace=1) as gang:
+    with Gang(sessions, stage.aliases, on_line=on_line, timeout=benchmark.timeout, grace=1) as gang:
         gang.start([coordinator])
         if gang.wait_ready():
             launched = time.monotonic()

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..common.files import append_whole, locked
 from ..errors import InputError
-from ..node.files import append_whole, locked
 from ..runs.folder import RunFolder
 from .designs import identity
 

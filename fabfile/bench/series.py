@@ -8,22 +8,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..cluster.group import in_parallel, successes
-from ..cluster.inventory import Inventory
-from ..cluster.names import fold_names
-from ..cluster.node import Node
-from ..cluster.sync import Sync
+from ..common.processes import identify
 from ..config.value import Section, Value
+from ..deploy.sync import Sync, preparing
 from ..errors import InputError, NodeError, Say
 from ..gang.addresses import describe_unreached, find_addresses
 from ..gang.failure import Failure
 from ..gang.gang import OnLine
+from ..gang.ports import free_port
 from ..gang.process import Process
-from ..gang.team import Team, node_failures
-from ..node.processes import identify
+from ..inventory.inventory import Inventory
+from ..inventory.names import fold_names
+from ..inventory.node import Node
+from ..protocol.facts import CountBusySlots
 from ..runs.folder import RunFolder, is_run, list_runs, run_name
 from ..runs.handle import Counts
 from ..runs.signals import ended_like_ctrl_c
+from ..transport.group import in_parallel, successes
+from ..transport.sessions import SessionPool, node_failures
 from . import rows
 from .designs import Design, choose, identity, likely_typos
 from .handle import log_path
@@ -54,8 +56,8 @@ class Series:
         for warning in likely_typos(self._designs, benchmark.placeholders):
             say(f"warning: {warning}")
         sync = None if "no-sync" in options else Sync(inventory, say)
-        self._team = Team(
-            (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, sync
+        self._sessions = SessionPool(
+            (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, preparing(sync)
         )
         self.run = _open_run(inventory, options)
         self.out = rows.out_of(self.run)
@@ -69,7 +71,7 @@ class Series:
         self._busy: set[str] = set()
 
     def run_all(self) -> None:
-        with self.run.controlled(), ended_like_ctrl_c(), self._team:
+        with self.run.controlled(), ended_like_ctrl_c(), self._sessions:
             state = "stopped"
             try:
                 self.run.update(finished=False, state=None, controller=identify(os.getpid()))
@@ -108,10 +110,10 @@ class Series:
         needed = []
         for design in designs:
             aliases = list(self._nodes[design.index])
-            if design.per_node or all(self._team.nodes[alias].slots for alias in aliases):
-                aliases = list(dict(fill_nodes(self._team, aliases, design.workers, design.per_node)))
+            if design.per_node or all(self._sessions.nodes[alias].slots for alias in aliases):
+                aliases = list(dict(fill_nodes(self._sessions, aliases, design.workers, design.per_node)))
             needed += [self._coordinator.alias, *aliases]
-        return self._team.log_in(needed)
+        return self._sessions.log_in(needed)
 
     def _run_design(self, design: Design, repeats: list[int], refused: dict[str, str]) -> None:
         try:
@@ -126,7 +128,7 @@ class Series:
 
     def _stage(self, design: Design, refused: dict[str, str]) -> Stage:
         nodes, coordinator = self._nodes[design.index], self._coordinator.alias
-        assignment = fill_nodes(self._team, list(nodes), design.workers, design.per_node)
+        assignment = fill_nodes(self._sessions, list(nodes), design.workers, design.per_node)
         room = sum(count for _, count in assignment)
         if room < design.workers:
             raise NodeError(
@@ -141,7 +143,7 @@ class Series:
 
     def _find_address(self, aliases: list[str]) -> str:
         if tuple(aliases) not in self._addresses:
-            address = find_addresses(self._team, aliases, aliases[:1])[aliases[0]]
+            address = find_addresses(self._sessions, aliases, aliases[:1])[aliases[0]]
             if address.unreached_by:
                 raise NodeError(describe_unreached(aliases[0], address))
             self._addresses[tuple(aliases)] = address.ip
@@ -150,7 +152,9 @@ class Series:
     def _attempt(self, design: Design, repeat: int, stage: Stage) -> Measured | Failure:
         self._warn_if_busy(stage.aliases)
         try:
-            port = self._own_ports[design.index] or self._team.free_port(stage.coordinator, self._next_port)
+            port = self._own_ports[design.index] or free_port(
+                self._sessions, stage.coordinator, self._next_port
+            )
         except NodeError as error:
             return Failure("lost", str(error), time.monotonic(), stage.coordinator)
         self._next_port = self._next_port if self._own_ports[design.index] else port + 1
@@ -163,12 +167,12 @@ class Series:
                 if self._on_line:
                     self._on_line(process, stream, line)
 
-            return run_repeat(self._team, self._benchmark, design, repeat, stage, port, on_line)
+            return run_repeat(self._sessions, self._benchmark, design, repeat, stage, port, on_line)
 
     def _warn_if_busy(self, aliases: list[str]) -> None:
         """Asking also finds a login that has died meanwhile, so that the repeat gets a new one."""
-        live = [alias for alias in aliases if alias in self._team.helpers]
-        slots = successes(dict(in_parallel(live, lambda alias: self._team.call(alias, "facts.busy"))))
+        live = [alias for alias in aliases if alias in self._sessions.agents]
+        slots = successes(dict(in_parallel(live, lambda alias: self._sessions.call(alias, CountBusySlots()))))
         busy = {alias for alias, count in slots.items() if count}
         if busy - self._busy:
             self._say(f"warning: {fold_names(sorted(busy))}: busy with a sweep, which spoils timings")

@@ -7,12 +7,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..cluster.inventory import FILE_NAME, Inventory
-from ..cluster.node import Node, existing_file, ssh_word
 from ..config.loader import load_yaml
 from ..config.placeholders import NODE_NAMES, Command, compile_command
 from ..config.value import Section, Value
 from ..errors import InputError
+from ..inventory.inventory import FILE_NAME, Inventory
+from ..inventory.node import Node, existing_file, ssh_word
 from .designs import OUR_KEYS, Design, read_designs, split_lan_ip
 
 _KEYS = (

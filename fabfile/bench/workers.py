@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..cluster.inventory import Project
 from ..config.placeholders import NODE_NAMES, Command
 from ..config.value import Section, Value
 from ..errors import InputError, Say
@@ -14,7 +13,8 @@ from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.process import Process
 from ..gang.recorded import FIRST_BREATH, GangRun, check_new_run
-from ..gang.team import Team
+from ..inventory.inventory import Project
+from ..transport.sessions import SessionPool
 from .placement import MAX_WORKERS, Assignment, describe, fill_nodes, node_of_each
 
 PLACEHOLDERS = NODE_NAMES | {"id", "connect", "K"}
@@ -33,7 +33,7 @@ class Launched:
 
 
 def launch_workers(
-    team: Team, project: Project, command: Command, options: Section, say: Say, on_line: OnLine
+    sessions: SessionPool, project: Project, command: Command, options: Section, say: Say, on_line: OnLine
 ) -> Launched:
     """`options` holds count, per-node, connect, run, attach and timeout."""
     attach = "attach" in options
@@ -44,13 +44,16 @@ def launch_workers(
     if timeout and not attach:
         raise InputError("--timeout needs --attach. End detached workers with the task 'stop'.")
     check_new_run(project, options.get("run"))
-    assignment = _place(team, options)
+    assignment = _place(sessions, options)
     aliases = [alias for alias, _ in assignment]
-    team.require(aliases)
+    sessions.require(aliases)
     workers = _workers(node_of_each(assignment), command, connect)
-    run = GangRun(project, options.get("run"), "workers", [team.nodes[alias] for alias in aliases])
+    run = GangRun(project, options.get("run"), "workers", [sessions.nodes[alias] for alias in aliases])
     shown = on_line if attach else None
-    with run.controlled(), Gang(team, aliases, on_line=shown, timeout=timeout, record=run.folder.id) as gang:
+    with (
+        run.controlled(),
+        Gang(sessions, aliases, on_line=shown, timeout=timeout, record=run.folder.id) as gang,
+    ):
         run.follow(gang, workers)
         if attach:
             say(f"Run {run.folder.name}: {describe(assignment)}. Ctrl-C ends the workers.")
@@ -62,11 +65,11 @@ def launch_workers(
     return Launched(run.folder.name, assignment, gang.failure)
 
 
-def _place(team: Team, options: Section) -> Assignment:
+def _place(sessions: SessionPool, options: Section) -> Assignment:
     count, per_node = (
         options.optional(key, lambda value: value.integer(1, MAX_WORKERS)) for key in ("count", "per-node")
     )
-    assignment = fill_nodes(team, list(team.nodes), count, per_node)
+    assignment = fill_nodes(sessions, list(sessions.nodes), count, per_node)
     placed = sum(share for _, share in assignment)
     if placed > MAX_WORKERS:
         raise InputError(f"that is more than the limit of {MAX_WORKERS:,} workers")

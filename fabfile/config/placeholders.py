@@ -1,4 +1,4 @@
-"""Compiles commands and texts that hold `{name}` into the form that node/command.py fills in.
+"""Compiles commands and texts that hold `{name}` into the form that common/command.py fills in.
 
 In a shell command a placeholder becomes a reference to a shell variable. The shell does not read
 the result of an expansion as syntax, so a value stays text whatever it holds.
@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.command import CommandSpec, shell_variable
 from ..errors import suggest
-from ..node.command import shell_variable
 from .shell_context import NOT_TEXT, Context, contexts_of
 from .value import Value
 
@@ -24,7 +24,7 @@ _REFERENCES = {Context.BARE: '"${%s}"', Context.DOUBLE: "${%s}", Context.SINGLE:
 
 @dataclass(frozen=True)
 class Command:
-    spec: dict[str, Any]
+    spec: CommandSpec
     names: frozenset[str] = frozenset()
 
 

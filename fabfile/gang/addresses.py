@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Interface, IPv4Network, ip_address
 from typing import Any
 
-from ..cluster.group import failures, in_parallel
-from .team import Team, node_failures
+from ..transport.group import failures, in_parallel
+from ..transport.sessions import SessionPool, node_failures
 
 _DIAL_SECONDS = 3
 _MAX_CALLERS = 32
@@ -33,14 +33,16 @@ class Address:
 
 
 def find_addresses(
-    team: Team, aliases: Iterable[str], wanted: Iterable[str] | None = None
+    sessions: SessionPool, aliases: Iterable[str], wanted: Iterable[str] | None = None
 ) -> dict[str, Address]:
     """For `wanted`, or all `aliases`, as the rest of `aliases` reach them. A node's lan_ip is taken on trust.
     Nodes that are all one machine get its loopback."""
     aliases = list(dict.fromkeys(aliases))
     targets = aliases if wanted is None else list(wanted)
-    given = {alias: team.nodes[alias].lan_ip for alias in aliases}
-    facts = _ask(aliases, lambda alias: team.call(alias, "gang_network.describe", lan_ip=given[alias]))
+    given = {alias: sessions.nodes[alias].lan_ip for alias in aliases}
+    facts = _ask(
+        aliases, lambda alias: sessions.untyped_call(alias, "gang.network.describe", lan_ip=given[alias])
+    )
     options = candidates(facts)
     found = {alias: options[alias][0] for alias in targets if given[alias] and options[alias]}
     if len({fact["machine"] for fact in facts.values()}) == 1:
@@ -48,7 +50,7 @@ def find_addresses(
     unknown = [alias for alias in targets if alias not in found]
     if lacking := [alias for alias in unknown if not options[alias]]:
         raise node_failures(dict.fromkeys(lacking, "no IPv4 address is its own alone. Set its lan_ip."))
-    with _Beacons(team, aliases, unknown) as beacons:
+    with _Beacons(sessions, aliases, unknown) as beacons:
         found |= _choose({alias: options[alias] for alias in unknown}, shared_networks(options), beacons.test)
     return {alias: found[alias] for alias in targets}
 
@@ -128,8 +130,8 @@ def _choose(
 class _Beacons:
     """A listener on each node whose address is sought, for as long as the search takes."""
 
-    def __init__(self, team: Team, aliases: list[str], targets: list[str]) -> None:
-        self._team = team
+    def __init__(self, sessions: SessionPool, aliases: list[str], targets: list[str]) -> None:
+        self._sessions = sessions
         self._aliases = aliases
         self._tokens = {alias: os.urandom(8).hex() for alias in targets}
         self._ports: dict[str, int] = {}
@@ -138,13 +140,15 @@ class _Beacons:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is KeyboardInterrupt:  # calls may be under way, and the team is about to hang up
+        if kind is KeyboardInterrupt:  # calls may be under way, and the sessions is about to hang up
             return
-        still_up = [alias for alias in self._ports if alias in self._team.helpers]
-        in_parallel(still_up, lambda alias: self._team.call(alias, "gang_network.close_beacon"))
+        still_up = [alias for alias in self._ports if alias in self._sessions.agents]
+        in_parallel(still_up, lambda alias: self._sessions.untyped_call(alias, "gang.network.close_beacon"))
 
     def _open(self, alias: str) -> None:
-        self._ports[alias] = self._team.call(alias, "gang_network.open_beacon", token=self._tokens[alias])
+        self._ports[alias] = self._sessions.untyped_call(
+            alias, "gang.network.open_beacon", token=self._tokens[alias]
+        )
 
     def test(self, choice: dict[str, Address]) -> dict[str, Address]:
         _ask([alias for alias in choice if alias not in self._ports], self._open)
@@ -156,7 +160,9 @@ class _Beacons:
 
         def dial(caller: str) -> dict[str, bool]:
             beacons = [(choice[each].ip, self._ports[each], self._tokens[each]) for each in calls[caller]]
-            answered = self._team.call(caller, "gang_network.dial", beacons=beacons, patience=_DIAL_SECONDS)
+            answered = self._sessions.untyped_call(
+                caller, "gang.network.dial", beacons=beacons, patience=_DIAL_SECONDS
+            )
             return dict(zip(calls[caller], answered, strict=True))
 
         reached = _ask(calls, dial)

@@ -1,8 +1,8 @@
 """Processes on several nodes that start together and die together.
 
-with Team(nodes, inventory.ssh, sync) as team:
-    port = team.free_port("a", 50600)
-    with Gang(team, ["a", "b"], on_line=show, timeout=600) as gang:
+with SessionPool(nodes, inventory.ssh, sync) as sessions:
+    port = free_port(sessions, "a", 50600)
+    with Gang(sessions, ["a", "b"], on_line=show, timeout=600) as gang:
         gang.start([Process("a", "server", None, serve, ready=port, service=True)])
         if gang.wait_ready():
             gang.start([Process("b", "worker", 0, work)])
@@ -19,11 +19,11 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..node.processes import GRACE
+from ..common.processes import GRACE
+from ..transport.sessions import SessionPool
 from .failure import Failure, exit_failure, first_cause
 from .link import Link
 from .process import STDERR, STDOUT, Process, Progress
-from .team import Team
 
 OnLine = Callable[[Process, int, str], None]
 """Gets the process, STDOUT or STDERR, and a line without its end. One call at a time, from any thread."""
@@ -37,7 +37,7 @@ class Gang:
 
     def __init__(
         self,
-        team: Team,
+        sessions: SessionPool,
         aliases: Iterable[str],
         *,
         on_line: OnLine | None = None,
@@ -47,11 +47,11 @@ class Gang:
     ) -> None:
         """With `record`, a run's id, the nodes keep logs and exit statuses for GangHandle."""
         self.progress: dict[Process, Progress] = {}
-        self._team = team
+        self._sessions = sessions
         self._aliases = list(dict.fromkeys(aliases))
         self._on_line = on_line
         self._timeout = timeout
-        self._arguments = {"silence": team.silence, "grace": grace, "record": record}
+        self._arguments = {"silence": sessions.silence, "grace": grace, "record": record}
         self._deadline = math.inf
         self._numbered: list[Progress] = []
         self._links: dict[str, Link] = {}
@@ -63,13 +63,13 @@ class Gang:
 
     def __enter__(self) -> Gang:
         """Logs in where needed. A node that cannot be reached is the gang's failure, and nothing starts."""
-        for alias, reason in self._team.log_in(self._aliases).items():
+        for alias, reason in self._sessions.log_in(self._aliases).items():
             self._fail(Failure("lost", f"{alias}: {reason}", time.monotonic(), alias))
         self._deadline = time.monotonic() + (self._timeout or math.inf)
         try:
             for alias in () if self._failures else self._aliases:
-                helper = self._team.helpers[alias]
-                self._links[alias] = Link(helper, self._arguments, self._on_frame, self._on_change)
+                agent = self._sessions.agents[alias]
+                self._links[alias] = Link(agent, self._arguments, self._on_frame, self._on_change)
             self._wait_for(lambda: all(link.is_up for link in self._links.values()))
         except BaseException:
             self.end()
@@ -147,7 +147,7 @@ class Gang:
         finally:
             for link in links:
                 if link.error or not link.is_closed:
-                    self._team.drop(link.alias, 0)
+                    self._sessions.drop(link.alias, 0)
                 self._links.pop(link.alias, None)
 
     def _wait_for(self, condition: Callable[[], bool], patience: float = math.inf) -> bool:

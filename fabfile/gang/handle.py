@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..cluster.connection import NodeConnection
-from ..cluster.group import NodeGroup, failures
-from ..cluster.helper import Helper
-from ..cluster.inventory import Inventory
+from ..common.files import read_chunks
 from ..errors import InputError, NodeError, Say, suggest
-from ..node.files import read_chunks
+from ..inventory.inventory import Inventory
 from ..runs.folder import RunBusyError, RunFolder
 from ..runs.handle import Counts, RunHandle
+from ..transport.agent_client import AgentClient
+from ..transport.connection import NodeConnection
+from ..transport.group import NodeGroup, failures
 
 Reports = dict[str, dict[str, Any]]
-"""By alias, what node/gang_record.py reports."""
+"""By alias, what agent/gang/record.py reports."""
 
 _FOLLOW_PAUSE = 0.5
 _ANSWER_SECONDS = 60
@@ -54,21 +54,23 @@ class GangHandle(RunHandle):
     def __init__(self, run: RunFolder, inventory: Inventory, say: Say) -> None:
         super().__init__(run, inventory, say)
         self._fresh: Reports = {}
-        self._helpers: dict[str, Helper] = {}
+        self._agents: dict[str, AgentClient] = {}
 
     @property
     def _reports(self) -> Reports:
         stored: Reports = self.run.info["reports"]
         return stored if self.run.finished else stored | self._fresh
 
-    def probe(self, helper: Helper) -> None:
-        self._ask(helper, "report")
+    def probe(self, agent: AgentClient) -> None:
+        self._ask(agent, "report")
 
-    def _ask(self, helper: Helper, operation: str) -> dict[str, Any]:
+    def _ask(self, agent: AgentClient, operation: str) -> dict[str, Any]:
         # The node's workdir may have changed in hosts.yaml since the run began.
-        arguments = {"run": self.run.id, "workdir": self.run.as_used(helper.node).workdir}
-        report: dict[str, Any] = helper.stream(f"gang_record.{operation}", arguments, timeout=_ANSWER_SECONDS)
-        self._fresh[helper.node.alias] = report
+        arguments = {"run": self.run.id, "workdir": self.run.as_used(agent.node).workdir}
+        report: dict[str, Any] = agent.untyped_stream(
+            f"gang.record.{operation}", arguments, timeout=_ANSWER_SECONDS
+        )
+        self._fresh[agent.node.alias] = report
         return report
 
     def counts(self) -> Counts:
@@ -89,13 +91,13 @@ class GangHandle(RunHandle):
 
     def stop(self) -> dict[str, str]:
         with self._logged_in():
-            return self._visit(lambda helper: self._collect(helper, "stop"))
+            return self._visit(lambda agent: self._collect(agent, "stop"))
 
     def clean(self, force: bool) -> dict[str, str]:
-        def clean_node(helper: Helper) -> None:
-            if self._collect(helper, "stop" if force else "report")["ending"] is None:
+        def clean_node(agent: AgentClient) -> None:
+            if self._collect(agent, "stop" if force else "report")["ending"] is None:
                 raise NodeError(f"{self.run.name} still runs there. Stop it first, or give --force.")
-            helper.call("gang_record.remove", run=self.run.id, workdir=helper.node.workdir)
+            agent.untyped_call("gang.record.remove", run=self.run.id, workdir=agent.node.workdir)
 
         with self._logged_in():
             return self._visit(clean_node)
@@ -128,9 +130,9 @@ class GangHandle(RunHandle):
     def _log(self, name: str) -> Path:
         return self.run.path / "logs" / f"{name}.log"
 
-    def _collect(self, helper: Helper, operation: str = "report") -> dict[str, Any]:
+    def _collect(self, agent: AgentClient, operation: str = "report") -> dict[str, Any]:
         """The report first: if it says that the gang has ended, the logs that follow are whole."""
-        report = self._ask(helper, operation)
+        report = self._ask(agent, operation)
         sizes = {
             name: self._log(name).stat().st_size if self._log(name).exists() else 0
             for name in report["codes"]
@@ -148,8 +150,8 @@ class GangHandle(RunHandle):
                 file.seek(sizes[name])
                 sizes[name] += file.write(frame)
 
-        arguments = {"run": self.run.id, "workdir": helper.node.workdir, "offsets": sizes}
-        helper.stream("gang_record.send_logs", arguments, on_frame=write, timeout=_ANSWER_SECONDS)
+        arguments = {"run": self.run.id, "workdir": agent.node.workdir, "offsets": sizes}
+        agent.untyped_stream("gang.record.send_logs", arguments, on_frame=write, timeout=_ANSWER_SECONDS)
         return report
 
     @contextlib.contextmanager
@@ -157,18 +159,18 @@ class GangHandle(RunHandle):
         try:
             yield
         finally:
-            while self._helpers:
-                self._helpers.popitem()[1].close()
+            while self._agents:
+                self._agents.popitem()[1].close()
 
-    def _visit(self, work: Callable[[Helper], object]) -> dict[str, str]:
+    def _visit(self, work: Callable[[AgentClient], object]) -> dict[str, str]:
         def attend(connection: NodeConnection) -> None:
             alias = connection.node.alias
-            if alias not in self._helpers:
-                self._helpers[alias] = Helper(connection)
+            if alias not in self._agents:
+                self._agents[alias] = AgentClient(connection)
             try:
-                work(self._helpers[alias])
+                work(self._agents[alias])
             except NodeError:
-                self._helpers.pop(alias).close()
+                self._agents.pop(alias).close()
                 raise
 
         errors = failures(NodeGroup(self.run.nodes(self.inventory), self.inventory.ssh).each(attend))

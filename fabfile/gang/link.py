@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ..cluster.helper import Helper
 from ..errors import NodeError
+from ..transport.agent_client import AgentClient
 
 _BEATS_KEPT = 30
 
@@ -19,17 +19,17 @@ class Link:
 
     def __init__(
         self,
-        helper: Helper,
+        agent: AgentClient,
         arguments: dict[str, Any],
         on_frame: Callable[[Link, Any], None],
         on_change: Callable[[Link], None],
     ) -> None:
-        self.alias = helper.node.alias
+        self.alias = agent.node.alias
         self.is_up = False
         self.is_closed = False
         self.error: str | None = None
         self.heard_at = time.monotonic()
-        self._helper = helper
+        self._agent = agent
         self._silence: float = arguments["silence"]
         self._on_frame = on_frame
         self._on_change = on_change
@@ -55,13 +55,15 @@ class Link:
             self._has_orders.clear()
             while self._orders:
                 order = self._orders.popleft()
-                self._helper.wire.send(order)
+                self._agent.wire.send(order)
                 if "end" in order or "release" in order:
                     return
 
     def _read(self, arguments: dict[str, Any]) -> None:
         try:
-            self._helper.stream("gang.keep", arguments, on_frame=self._receive, timeout=self._silence + 5)
+            self._agent.untyped_stream(
+                "gang.supervisor.keep", arguments, on_frame=self._receive, timeout=self._silence + 5
+            )
         except NodeError as error:
             self.error = str(error)
         finally:
@@ -75,7 +77,7 @@ class Link:
             return
         self._offsets.append(self.heard_at - frame["beat"])
         if not self.is_up:
-            # Only now: the helper must not have read any of it before it forked.
+            # Only now: the agent must not have read any of it before it forked.
             threading.Thread(target=self._write, daemon=True).start()
             self.is_up = True
             self._on_change(self)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from ..cluster.inventory import Project
-from ..cluster.node import Node
 from ..config.value import Value
+from ..inventory.inventory import Project
+from ..inventory.node import Node
 from ..runs.folder import RunFolder, is_run, run_name
 from .gang import Gang
 from .process import Process

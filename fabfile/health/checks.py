@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..cluster.helper import Helper
-from ..cluster.node import Node
-from ..cluster.sync import missing_python
+from ..deploy.sync import missing_python
+from ..inventory.node import Node
+from ..transport.agent_client import AgentClient
 
 _PATIENCE = 90
 _DISK_FAILS, _DISK_WARNS = 10**8, 10**9
@@ -24,14 +24,16 @@ class Check:
     advice: str = ""
 
 
-def check_node(helper: Helper, has_setup: bool) -> list[Check]:
-    node = helper.node
-    skew, doubt = _measure_skew(helper)
-    found: dict[str, Any] = helper.stream("checkup.examine", {"lan_ip": node.lan_ip}, timeout=_PATIENCE)
+def check_node(agent: AgentClient, has_setup: bool) -> list[Check]:
+    node = agent.node
+    skew, doubt = _measure_skew(agent)
+    found: dict[str, Any] = agent.untyped_stream(
+        "health.checkup.examine", {"lan_ip": node.lan_ip}, timeout=_PATIENCE
+    )
     return [
         Check("login", "ok"),
-        _python(found["python"], helper.python, has_setup),
-        _workdir(helper.workdir, found["workdir_problem"]),
+        _python(found["python"], agent.python, has_setup),
+        _workdir(agent.workdir, found["workdir_problem"]),
         _disk(found["free_bytes"]),
         _clock(skew, doubt),
         _lan_ip(node, found["owns_lan_ip"]),
@@ -40,12 +42,12 @@ def check_node(helper: Helper, has_setup: bool) -> list[Check]:
     ]
 
 
-def _measure_skew(helper: Helper) -> tuple[float, float]:
+def _measure_skew(agent: AgentClient) -> tuple[float, float]:
     """How far its clock is ahead of ours, and by how much the round trip leaves that in doubt."""
     samples = []
     for _ in range(5):
         before = time.time()
-        there = helper.stream("checkup.clock", {}, timeout=_PATIENCE)
+        there = agent.untyped_stream("health.checkup.clock", {}, timeout=_PATIENCE)
         half_trip = (time.time() - before) / 2
         samples.append((half_trip, there - before - half_trip))
     doubt, skew = min(samples)

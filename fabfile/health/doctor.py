@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..cluster.connection import NodeConnection
-from ..cluster.group import NodeGroup, successes
-from ..cluster.helper import Helper
-from ..cluster.inventory import Inventory
-from ..cluster.node import Node
+from ..common.errors import describe
 from ..errors import NodeError, Say, UnreachableError
 from ..gang.addresses import find_addresses
-from ..gang.team import Team
-from ..node.server import describe
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
 from ..runs.speeds import seed_speeds
+from ..transport.agent_client import AgentClient
+from ..transport.connection import NodeConnection
+from ..transport.group import NodeGroup, successes
+from ..transport.sessions import SessionPool
 from .checks import Check, check_node
 from .links import Link, measure_links
 
@@ -52,12 +52,12 @@ class Report:
 
 
 def examine(inventory: Inventory, nodes: list[Node], rounds: int, say: Say) -> Report:
-    with Team(nodes, inventory.ssh) as team:
+    with SessionPool(nodes, inventory.ssh) as sessions:
 
         def visit(connection: NodeConnection) -> list[Check]:
-            # Not the team's own login, which turns away the very nodes that are to be diagnosed.
-            helper = team.helpers[connection.node.alias] = Helper(connection)
-            return check_node(helper, has_setup=inventory.project.setup is not None)
+            # Not the sessions's own login, which turns away the very nodes that are to be diagnosed.
+            agent = sessions.agents[connection.node.alias] = AgentClient(connection)
+            return check_node(agent, has_setup=inventory.project.setup is not None)
 
         outcomes = NodeGroup(nodes, inventory.ssh).each(visit)
         report = Report(
@@ -75,9 +75,9 @@ def examine(inventory: Inventory, nodes: list[Node], rounds: int, say: Say) -> R
         if rounds and len(dialable) > 1:
             try:
                 report.addresses = {
-                    alias: found.ip for alias, found in find_addresses(team, dialable).items()
+                    alias: found.ip for alias, found in find_addresses(sessions, dialable).items()
                 }
-                report.links = measure_links(team, report.addresses, rounds, say)
+                report.links = measure_links(sessions, report.addresses, rounds, say)
             except NodeError as error:
                 report.network_error = str(error)
     return report

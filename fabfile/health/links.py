@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..cluster.group import in_parallel
 from ..errors import NodeError, Say
-from ..gang.team import Team
+from ..transport.group import in_parallel
+from ..transport.sessions import SessionPool
 
 _OUTLIER_FACTOR = 3
 _LATENCY_NOISE_MS = 1
@@ -61,10 +61,13 @@ def mark_outliers(links: list[Link]) -> None:
             link.outliers.append("throughput")
 
 
-def measure_links(team: Team, addresses: dict[str, str], rounds: int, say: Say) -> list[Link]:
+def measure_links(sessions: SessionPool, addresses: dict[str, str], rounds: int, say: Say) -> list[Link]:
     token = os.urandom(8).hex()
     ports = dict(
-        in_parallel(addresses, lambda a: team.call(a, "link_meter.listen", address=addresses[a], token=token))
+        in_parallel(
+            addresses,
+            lambda a: sessions.untyped_call(a, "health.link_meter.listen", address=addresses[a], token=token),
+        )
     )
     lost = {alias: str(port) for alias, port in ports.items() if isinstance(port, NodeError)}
 
@@ -73,7 +76,7 @@ def measure_links(team: Team, addresses: dict[str, str], rounds: int, say: Say) 
             return Link(source, target, error=f"{gone[0]}: {lost[gone[0]]}")
         where = {"address": addresses[target], "port": ports[target], "token": token}
         try:
-            return Link(source, target, **team.call(source, "link_meter.measure", **where))
+            return Link(source, target, **sessions.untyped_call(source, "health.link_meter.measure", **where))
         except NodeError as error:
             lost[source] = str(error)
             return measure(source, target)

@@ -7,11 +7,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..cluster.inventory import Inventory
-from ..cluster.slurm_settings import SlurmSettings, read_slurm_settings
+from ..common.command import CommandSpec
 from ..config.placeholders import Command, literal_command
 from ..config.value import Section, Value
 from ..errors import InputError
+from ..inventory.inventory import Inventory
+from ..inventory.slurm_settings import SlurmSettings, read_slurm_settings
 
 _SLURM_FLAGS = {
     "partition": "partition",
@@ -22,7 +23,7 @@ _SLURM_FLAGS = {
 }
 _PRIMUS = {"cpus": "128", "gpus": "8", "time": "00:45:00"}
 _PRIMUS_RUNNER = "runner/primus-cli"
-_CHECK = Path(__file__).parent.parent / "node" / "network_check.py"
+_CHECK = Path(__file__).parent.parent / "agent" / "health" / "network_check.py"
 _CHECK_PATIENCE = 10
 
 
@@ -54,7 +55,7 @@ class Options:
             return literal_command(words), shlex.join(words)
         words = ["-I", "-S", "-c", _CHECK.read_text(encoding="utf-8")]
         words += [os.urandom(8).hex(), str(self.check_patience), ",".join(addresses)]
-        spec = {"argv": [["", "python", ""], *([word] for word in words)]}
+        spec: CommandSpec = {"argv": [["", "python", ""], *([word] for word in words)]}
         return Command(spec, frozenset({"python"})), "(the built-in network check)"
 
 

@@ -14,8 +14,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
+from ..common.files import replace_file
 from ..errors import InputError, Say
-from ..node.files import replace_file
 from .trial import Log, Trial
 
 _OURS = re.compile(r"trial-\d+\.log|summary\.txt|report\.json")

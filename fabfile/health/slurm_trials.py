@@ -10,15 +10,16 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from ..cluster.inventory import Inventory
-from ..cluster.names import expand_names, fold_names
-from ..cluster.slurm import Slurm, SlurmError
-from ..cluster.slurm_settings import SlurmSettings
+from ..common.command import assignments, fill_command, quote
 from ..config.placeholders import Command
 from ..config.value import Value
 from ..errors import InputError, NodeError, Say
 from ..gang.ranks import rank_variables
-from ..node.command import assignments, fill_command, quote
+from ..inventory.inventory import Inventory
+from ..inventory.names import expand_names, fold_names
+from ..inventory.slurm_settings import SlurmSettings
+from ..protocol.facts import HasProgram
+from ..transport.slurm import Slurm, SlurmError
 from .options import Options
 from .trial import Log, Trial
 
@@ -48,10 +49,10 @@ class SlurmTrials:
         with Slurm(inventory, settings.login) as slurm:
             slurm.require("srun", "sinfo", "squeue", "scancel")
             self._python = slurm.python
-            folders = [slurm.helper.workdir, str(inventory.project.root)]
-            self._folder = slurm.helper.call("slurm_trial.first_folder", folders=folders)
+            folders = [slurm.agent.workdir, str(inventory.project.root)]
+            self._folder = slurm.agent.untyped_call("slurm.trial.first_folder", folders=folders)
             self._runner = self._find_runner(slurm)
-            allocation = slurm.helper.call("slurm_trial.allocation")
+            allocation = slurm.agent.untyped_call("slurm.trial.allocation")
             allocated = expand_names(Value(allocation, "SLURM_JOB_NODELIST")) if allocation else []
             known = _survey(slurm, names or allocated or self._listed_nodes())
         self.nodes = list(known)
@@ -72,7 +73,7 @@ class SlurmTrials:
         if not runner or not slurm.login:
             return str(runner)
         path = os.path.join(self._folder, self._inventory.project.relative(runner) or runner)
-        if not slurm.helper.call("facts.has_program", name=path):
+        if not slurm.agent.call(HasProgram(name=path)):
             raise InputError(f"the runner {path} was not found on {slurm.login.alias}, or is not executable")
         return path
 
@@ -99,11 +100,11 @@ class SlurmTrials:
             try:
                 if self._interrupted.is_set():
                     return
-                result = slurm.helper.stream("slurm_trial.run", arguments, on_frame=output.take)
+                result = slurm.agent.untyped_stream("slurm.trial.run", arguments, on_frame=output.take)
             except NodeError as error:
                 if self._interrupted.is_set():
                     return
-                raise SlurmError(f"{slurm.helper.node.alias}: {error}") from None
+                raise SlurmError(f"{slurm.agent.node.alias}: {error}") from None
             finally:
                 self._running.discard(slurm)
         if result["status"] == "refused":
@@ -130,7 +131,7 @@ class SlurmTrials:
     def interrupt(self) -> None:
         self._interrupted.set()
         for slurm in list(self._running):
-            slurm.helper.channel.hang_up()
+            slurm.agent.channel.hang_up()
 
     def close(self) -> None:
         """A trial's login ends with the trial."""
@@ -138,7 +139,7 @@ class SlurmTrials:
 
 def _survey(slurm: Slurm, names: list[str]) -> dict[str, Any]:
     try:
-        known: dict[str, Any] = slurm.helper.call("slurm_trial.survey", names=[fold_names(names)])
+        known: dict[str, Any] = slurm.agent.untyped_call("slurm.trial.survey", names=[fold_names(names)])
     except NodeError as error:
         raise SlurmError(str(error)) from None
     if unknown := [name for name in names if name not in known]:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
-from ..cluster.inventory import Inventory
-from ..cluster.node import Node
-from ..cluster.sync import Sync
+from ..deploy.sync import Sync, preparing
 from ..errors import NodeError, Say
 from ..gang.addresses import find_addresses
 from ..gang.failure import Failure
 from ..gang.gang import Gang
+from ..gang.ports import free_port
 from ..gang.process import Process
 from ..gang.ranks import MASTER_PORT, ranked_workers
-from ..gang.team import Team, node_failures
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..transport.sessions import SessionPool, node_failures
 from .options import Options
 from .trial import Log, Status, Trial
 
@@ -34,15 +35,15 @@ class SshTrials:
             nodes = [replace(node, python="python3") if inventory.project.setup else node for node in nodes]
         wanted = sync and not options.checks_network
         job = Sync(inventory, say, also=[in_project] if in_project else []) if wanted else None
-        self._team = Team(nodes, inventory.ssh, job)
+        self._sessions = SessionPool(nodes, inventory.ssh, preparing(job))
         self._gangs: set[Gang] = set()
         self._interrupted = threading.Event()
         try:
             # Their trials fail at once, instead of each waiting for the same login.
-            self._absent = self._team.log_in()
+            self._absent = self._sessions.log_in()
             if len(self._absent) == len(nodes):
                 raise node_failures(self._absent)
-            self._addresses = find_addresses(self._team, [a for a in self.nodes if a not in self._absent])
+            self._addresses = find_addresses(self._sessions, [a for a in self.nodes if a not in self._absent])
         except BaseException:
             self.close()
             raise
@@ -54,7 +55,7 @@ class SshTrials:
         try:
             if absent := {alias: self._absent[alias] for alias in trial.nodes if alias in self._absent}:
                 raise node_failures(absent)
-            port = self._team.free_port(trial.nodes[0], MASTER_PORT)
+            port = free_port(self._sessions, trial.nodes[0], MASTER_PORT)
         except NodeError as error:
             trial.status, trial.reason = "fail", str(error)
             return
@@ -68,7 +69,7 @@ class SshTrials:
 
     def _run_gang(self, workers: list[Process], log: Log) -> Failure | None:
         gang = Gang(
-            self._team,
+            self._sessions,
             [worker.node for worker in workers],
             on_line=lambda process, _, line: log(f"{process.node}: {line}"),
             timeout=self._options.timeout,
@@ -90,7 +91,7 @@ class SshTrials:
             gang.cancel()
 
     def close(self) -> None:
-        self._team.__exit__()
+        self._sessions.__exit__()
 
 
 def _describe(failure: Failure) -> str:

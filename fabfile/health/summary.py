@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..cluster.names import fold_names
+from ..inventory.names import fold_names
 from .finding import Finding
 from .output import timestamp
 from .trial import Trial

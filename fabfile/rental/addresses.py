@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from ..common.fetch import is_loopback, origin
 from ..config.value import Value
-from ..node.fetch import is_loopback, origin
 from .settings import PLAIN_PATH
 
 _HOST = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"

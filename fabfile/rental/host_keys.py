@@ -15,12 +15,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..cluster import ssh
-from ..cluster.channel import Channel
-from ..cluster.group import in_parallel
-from ..cluster.inventory import SshSettings
-from ..cluster.node import Node
 from ..errors import NodeError, UnreachableError
+from ..inventory.inventory import SshSettings
+from ..inventory.node import Node
+from ..transport import ssh
+from ..transport.channel import Channel
+from ..transport.group import in_parallel
 
 Consent = Callable[[list[tuple[Node, str]]], str | None]
 """Is shown each node with its new key's fingerprint. Returns why they are not accepted, if they are not."""

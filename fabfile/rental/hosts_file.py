@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from ..cluster.inventory import Inventory, SshSettings
 from ..config.text import read_text
 from ..config.value import Value
 from ..errors import InputError, Say
+from ..inventory.inventory import Inventory, SshSettings
 from .members import Member
 
 FORMAT = 1

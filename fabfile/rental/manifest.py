@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..cluster.names import MAX_NODES
 from ..config.loader import MAX_DEPTH
 from ..config.value import Section, Value
 from ..errors import InputError
+from ..inventory.names import MAX_NODES
 from .addresses import Destination, api_url, job_id, same_api, ssh_destination
 from .settings import PLAIN_PATH, Settings
 

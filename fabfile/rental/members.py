@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..cluster.connection import NodeConnection
-from ..cluster.group import NodeGroup, in_parallel
-from ..cluster.helper import Helper
-from ..cluster.inventory import SshSettings
-from ..cluster.node import Node
 from ..errors import NodeError, Say
-from ..node.rental_job import ENDED, NEW, RUNNING, STOPPED, Job
+from ..inventory.inventory import SshSettings
+from ..inventory.node import Node
+from ..protocol.rental.job import ENDED, NEW, RUNNING, STOPPED, Job
+from ..transport.agent_client import AgentClient
+from ..transport.connection import NodeConnection
+from ..transport.group import NodeGroup, in_parallel
 from .addresses import Destination
 from .host_keys import Consent, check_host_keys
 from .manifest import Manifest, hide
@@ -63,7 +63,7 @@ class Rental:
         self._ssh = ssh
         self._consent = consent
         self._say = say
-        self._helpers: dict[str, Helper] = {}
+        self._agents: dict[str, AgentClient] = {}
         self.members = [
             Member(to, _node(index, to, settings), _job(index, manifest, settings, runtime))
             for index, to in enumerate(manifest.members)
@@ -113,19 +113,19 @@ class Rental:
             login = logins[member.node.alias]
             if isinstance(login, NodeError):
                 raise login
-            self._helpers[member.node.alias] = Helper(NodeConnection(member.node, login))
+            self._agents[member.node.alias] = AgentClient(NodeConnection(member.node, login))
             self._call(member, first_step)
 
         self._on_each(self.members, log_in)
 
     def _log_out(self) -> None:
-        in_parallel(self._helpers.values(), Helper.close)
+        in_parallel(self._agents.values(), AgentClient.close)
 
     def _call(self, member: Member, step: str, **more: str) -> None:
         settings = self._settings
         patience = 2 * settings.start_timeout + settings.settle + settings.stop_timeout + _SLACK
-        report: dict[str, Any] = self._helpers[member.node.alias].stream(
-            f"rental.{step}", {"job": asdict(member.job), **more}, timeout=patience
+        report: dict[str, Any] = self._agents[member.node.alias].untyped_stream(
+            f"rental.member.{step}", {"job": asdict(member.job), **more}, timeout=patience
         )
         for key in report.keys() & _REPORTED:
             setattr(member, key, report[key])

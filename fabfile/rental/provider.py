@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..common.errors import RefusedError
+from ..common.fetch import Reply, fetch
 from ..config.text import read_text
 from ..errors import FleetError, InputError
-from ..node.fetch import Reply, fetch
-from ..node.wire import RefusedError
 from .manifest import Manifest, check_manifest, hide, parse_json
 from .settings import Settings
 

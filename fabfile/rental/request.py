@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..cluster.inventory import Inventory
-from ..cluster.node import existing_file
+from ..common.errors import describe
 from ..config.value import Section, Value
 from ..errors import FleetError, InputError, Say
-from ..node.server import describe
+from ..inventory.inventory import Inventory
+from ..inventory.node import existing_file
 from .addresses import api_url, job_id
 from .host_keys import Consent
 from .hosts_file import HostsFile

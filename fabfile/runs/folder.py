@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..cluster.inventory import Inventory, Project
-from ..cluster.node import Node
+from ..common.files import read_json, remove_file, remove_tree, write_json
 from ..config.value import Value
 from ..errors import FleetError, InputError, suggest
-from ..node.files import read_json, remove_file, remove_tree, write_json
+from ..inventory.inventory import Inventory, Project
+from ..inventory.node import Node
 
 FORMAT = 1
 LATEST = "latest"

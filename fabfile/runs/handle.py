@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..cluster.helper import Helper
-from ..cluster.inventory import Inventory
 from ..errors import Say
+from ..inventory.inventory import Inventory
+from ..transport.agent_client import AgentClient
 from .folder import RunFolder
 
 
@@ -26,7 +26,7 @@ class RunHandle:
         self.inventory = inventory
         self.say = say
 
-    def probe(self, helper: Helper) -> None:
+    def probe(self, agent: AgentClient) -> None:
         """Notes, for `counts`, how far one of the run's nodes is. Called from a thread for each node."""
 
     def probe_scheduler(self) -> None:

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from ..cluster.group import NodeGroup
-from ..cluster.helper import Helper
-from ..cluster.inventory import Inventory
-from ..cluster.node import Node
-from ..cluster.sync import missing_python
+from ..deploy.sync import missing_python
 from ..errors import NodeError, UnreachableError
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..protocol.facts import GetFacts
+from ..transport.agent_client import AgentClient
+from ..transport.sessions import visit_once
 from .handle import RunHandle
 
 _FACTS = ("busy", "cores", "load", "memory_mb", "memory_free_mb", "disk_free_mb", "gpus")
@@ -17,16 +18,16 @@ _ANSWER_SECONDS = 30
 def survey(inventory: Inventory, nodes: list[Node], handles: list[RunHandle]) -> list[dict[str, Any]]:
     unfinished = [handle for handle in handles if not handle.run.finished]
 
-    def ask(helper: Helper) -> dict[str, Any]:
-        facts: dict[str, Any] = helper.stream("facts.report", {}, timeout=_ANSWER_SECONDS)
+    def ask(agent: AgentClient) -> dict[str, Any]:
+        facts: dict[str, Any] = {**agent.call(GetFacts(), timeout=_ANSWER_SECONDS)}
         if not facts.pop("has_python"):
-            facts["error"] = missing_python(helper.python)
+            facts["error"] = missing_python(agent.python)
         for handle in unfinished:
-            if helper.node.alias in handle.run.info["nodes"]:
-                handle.probe(helper)
-        return facts | {"slots": helper.slots, "cores": helper.cores}
+            if agent.node.alias in handle.run.info["nodes"]:
+                handle.probe(agent)
+        return facts | {"slots": agent.slots, "cores": agent.cores}
 
-    answers = NodeGroup(nodes, inventory.ssh).with_helpers(ask)
+    answers = visit_once(nodes, inventory.ssh, ask)
     for handle in unfinished:
         handle.probe_scheduler()
     rows = []

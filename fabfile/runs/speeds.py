@@ -2,8 +2,8 @@
 
 import statistics
 
-from ..cluster.inventory import Project
-from ..node.files import read_json, write_json
+from ..common.files import read_json, write_json
+from ..inventory.inventory import Project
 
 FORMAT = 1
 _FILE = ".speeds.json"

@@ -5,20 +5,15 @@ import json
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..config.placeholders import as_text
+from ..scheduling.cells import Needs
 
 MAX_CELLS = 1_000_000
 _MAX_NAME_BYTES = 120
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
-
-
-class Needs(NamedTuple):
-    slots: int = 1
-    gpus: int = 0
-    tags: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

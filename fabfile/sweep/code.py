@@ -5,13 +5,13 @@ import subprocess
 import threading
 from typing import Any
 
-from ..cluster.archive import pack
-from ..cluster.helper import Helper
-from ..cluster.inventory import Inventory
-from ..cluster.sync import Sync, prepare
-from ..cluster.tree import Tree
+from ..common.files import read_chunks, remove_file, replace_file
+from ..deploy.archive import pack
+from ..deploy.sync import Sync, prepare
+from ..deploy.tree import Tree
 from ..errors import NodeError, Say
-from ..node.files import read_chunks, remove_file, replace_file
+from ..inventory.inventory import Inventory
+from ..transport.agent_client import AgentClient
 from .store import Store
 
 _MAX_KEPT_BYTES = 200 * 10**6
@@ -60,22 +60,24 @@ class CodeSupply:
         self._say = say
         self._scanning = threading.Lock()
 
-    def supply(self, helper: Helper, source: str) -> str:
+    def supply(self, agent: AgentClient, source: str) -> str:
         """Returns the copy's folder, below the workdir's .fabfleet/."""
         header = self._store.header
         with self._scanning:
             if self._sync is None and header["digest"]:
                 self._sync = Sync(self._inventory, self._say, also=header["shipped"])
-        prepare(helper, self._sync)
+        prepare(agent, self._sync)
         folder = self.folder(source)
         arguments = {"folder": folder, "digest": header["digest"], "outputs": header["outputs"]}
-        if not helper.stream("snapshot.make", arguments):
+        if not agent.untyped_stream("deploy.snapshot.make", arguments):
             if not self._store.code_archive.exists():
                 raise NodeError(
                     "the project has changed since this run began. Use resume to run today's code."
                 )
-            helper.stream(
-                "snapshot.make", arguments | {"sent": True}, send=read_chunks(str(self._store.code_archive))
+            agent.untyped_stream(
+                "deploy.snapshot.make",
+                arguments | {"sent": True},
+                send=read_chunks(str(self._store.code_archive)),
             )
         return folder
 

@@ -1,12 +1,12 @@
-"""Receives what node/delivery.py sends. Files are put in place first, and their records written after."""
+"""Receives what agent/sweep/delivery.py sends. Files are put in place first, and their records written after."""
 
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..common.files import remove_tree, safe_name
+from ..common.wire import write_all
 from ..errors import NodeError
-from ..node.files import remove_tree, safe_name
-from ..node.wire import write_all
 from .outputs import Outputs
 from .store import Store
 

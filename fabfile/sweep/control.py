@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from ..cluster.sync import Sync
+from ..common.files import remove_tree
+from ..deploy.sync import Sync
 from ..errors import FleetError
-from ..node.files import remove_tree
 from ..runs.handle import Counts
-from .engine import Engine, Progress
+from .engines.base import Engine, Progress
 from .results import publish
 from .store import Store
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..cluster.inventory import Project
 from ..config.loader import load_foreign_yaml
 from ..config.value import Section, Value
+from ..inventory.inventory import Project
 from .cells import MAX_CELLS
 
 Params = dict[str, Any]

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cluster.inventory import Inventory
-from ..cluster.node import read_tags
+from ..common.command import fill_text
 from ..config.loader import load_yaml
 from ..config.placeholders import NODE_NAMES, compile_command, compile_text
 from ..config.value import Section, Value
-from ..node.command import fill_text
-from .cells import MAX_CELLS, Cell, Needs, canonical
+from ..inventory.inventory import Inventory
+from ..inventory.node import read_tags
+from ..scheduling.cells import Needs
+from .cells import MAX_CELLS, Cell, canonical
 from .expansion import Params, from_function, from_grid
 from .formula import Formula
 

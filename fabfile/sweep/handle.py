@@ -4,15 +4,15 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from ..cluster.helper import Helper
-from ..cluster.inventory import Inventory
+from ..common.files import read_chunks
 from ..errors import InputError, Say, suggest
-from ..node.delivery import LOG_NAME
-from ..node.files import read_chunks
+from ..inventory.inventory import Inventory
+from ..protocol.sweep.delivery import LOG_NAME
 from ..runs.folder import RunBusyError, RunFolder
 from ..runs.handle import Counts, RunHandle
+from ..transport.agent_client import AgentClient
 from .control import close_books
-from .engine import make_engine
+from .engines.base import make_engine
 from .results import finished_cells
 from .store import Store
 
@@ -27,8 +27,8 @@ class SweepHandle(RunHandle):
         self._engine = make_engine(inventory, self.store.header["engine"], say)
         self._collected: Counts | None = None
 
-    def probe(self, helper: Helper) -> None:
-        self._engine.probe_node(self.store, helper)
+    def probe(self, agent: AgentClient) -> None:
+        self._engine.probe_node(self.store, agent)
 
     def probe_scheduler(self) -> None:
         self._engine.probe_scheduler(self.store)

@@ -7,8 +7,8 @@ import os
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
+from ..common.files import append_whole, safe_name, whole_lines
 from ..errors import Say
-from ..node.files import append_whole, safe_name, whole_lines
 from ..runs.folder import RunFolder, open_for
 
 _CONFLICTS_SHOWN = 5

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..node.delivery import LOG_NAME
-from ..node.files import read_tail, replace_file
-from ..node.wire import CHUNK
+from ..common.files import read_tail, replace_file
+from ..common.wire import CHUNK
+from ..protocol.sweep.delivery import LOG_NAME
 from .store import Store
 
 _PLAIN_COLUMNS = (

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cluster.inventory import Inventory
-from ..cluster.sync import Sync
 from ..config.value import Value
+from ..deploy.sync import Sync
 from ..errors import Say
+from ..inventory.inventory import Inventory
 from .cells import MAX_CELLS, Cell, Namer
 from .code import copy_name, describe_code, keep_code
-from .engine import Engine
+from .engines.base import Engine
 from .expansion import too_many
 from .files import SweepFile, read_sweep_files
 from .store import Store

@@ -19,11 +19,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..node.files import append_whole, read_json, replace_file, safe_name, whole_lines, write_json
-from ..node.journal import encode
+from ..common.files import append_whole, read_json, replace_file, safe_name, whole_lines, write_json
+from ..protocol.sweep.journal import encode
 from ..runs.folder import RunFolder, open_for
 from ..runs.handle import Counts
-from .cells import Cell, Needs
+from ..scheduling.cells import Needs
+from .cells import Cell
 
 _CELLS_A_LINE = 1000
 

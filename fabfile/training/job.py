@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from ..cluster.inventory import Project
+from ..common.processes import GRACE
 from ..config.value import Value
 from ..errors import FleetError, Say
 from ..gang.addresses import Address, describe_unreached, find_addresses
 from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
+from ..gang.ports import free_port
 from ..gang.process import Process
 from ..gang.recorded import FIRST_BREATH, GangRun
-from ..gang.team import Team
-from ..node.processes import GRACE
+from ..inventory.inventory import Project
+from ..transport.sessions import SessionPool
 from .layout import Member, seats
 from .mpi import Mpirun, common_subnet, require_mpi
 from .recipe import Recipe
@@ -24,13 +25,15 @@ _LIFELINE_PORT = 29400
 
 
 class Job:
-    def __init__(self, team: Team, members: list[Member], recipe: Recipe, say: Say, on_line: OnLine) -> None:
+    def __init__(
+        self, sessions: SessionPool, members: list[Member], recipe: Recipe, say: Say, on_line: OnLine
+    ) -> None:
         """Logs in and looks at the network. Starts nothing."""
-        self._team, self._recipe, self._say, self._on_line = team, recipe, say, on_line
-        team.require()
-        self.addresses: dict[str, Address] = find_addresses(team, [member.alias for member in members])
+        self._sessions, self._recipe, self._say, self._on_line = sessions, recipe, say, on_line
+        sessions.require()
+        self.addresses: dict[str, Address] = find_addresses(sessions, [member.alias for member in members])
         self.members = [
-            replace(member, workers=team.helpers[member.alias].slots) if member.workers is None else member
+            replace(member, workers=sessions.agents[member.alias].slots) if member.workers is None else member
             for member in members
         ]
         self._chief = members[0].alias
@@ -41,7 +44,7 @@ class Job:
             self.members.sort(key=lambda member: machines.index(self.addresses[member.alias].machine))
             taking_part = [each.alias for each in self.members if each.workers or each.alias == self._chief]
             self.subnet = common_subnet({alias: self.addresses[alias] for alias in taking_part})
-            require_mpi(team, taking_part)
+            require_mpi(sessions, taking_part)
         self.seats = seats(self.members)
         self._check_reach()
         self.run: GangRun | None = None
@@ -59,7 +62,7 @@ class Job:
     def carry_out(self, project: Project, name: Value | None) -> Failure | None:
         """The job forms a run if it is detached or has a name."""
         if name or self._recipe.detach:
-            self.run = GangRun(project, name, "launch", self._team.nodes.values())
+            self.run = GangRun(project, name, "launch", self._sessions.nodes.values())
         most = self._recipe.max_restarts
         with self.run.controlled() if self.run else contextlib.nullcontext():
             while True:
@@ -70,12 +73,12 @@ class Job:
                 self._say(f"{failure}\nStarting again: restart {self.restarts} of {most}")
 
     def _attempt(self) -> Failure | None:
-        team, recipe, chief = self._team, self._recipe, self._chief
-        processes = role_processes(team, self.seats, self.addresses, recipe, self.restarts)
+        sessions, recipe, chief = self._sessions, self._recipe, self._chief
+        processes = role_processes(sessions, self.seats, self.addresses, recipe, self.restarts)
         workers = [process for process in processes if not process.service]
         mpi = Mpirun(chief, workers, self.addresses, self.subnet) if self.subnet else None
         lifeline = (
-            (self.addresses[chief].ip, team.free_port(chief, _LIFELINE_PORT)) if recipe.detach else None
+            (self.addresses[chief].ip, free_port(sessions, chief, _LIFELINE_PORT)) if recipe.detach else None
         )
 
         def on_line(process: Process, stream: int, line: str) -> None:
@@ -84,7 +87,7 @@ class Job:
 
         aliases = [member.alias for member in self.members]
         record = self.run.folder.id if self.run else None
-        with Gang(team, aliases, on_line=on_line, timeout=recipe.timeout, record=record) as gang:
+        with Gang(sessions, aliases, on_line=on_line, timeout=recipe.timeout, record=record) as gang:
             if self.run:
                 self.run.follow(gang, [*processes, *([mpi.process] if mpi else [])])
             gang.start(processes)

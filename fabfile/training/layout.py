@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..cluster.inventory import Inventory
-from ..cluster.names import MAX_NODES
-from ..cluster.node import MAX_SLOTS, Node, existing_file
 from ..config.loader import load_yaml
 from ..config.value import Section, Value
 from ..errors import InputError
+from ..inventory.inventory import Inventory
+from ..inventory.names import MAX_NODES
+from ..inventory.node import MAX_SLOTS, Node, existing_file
 
 _KEYS = ("host", "servers", "workers", "chief")
 

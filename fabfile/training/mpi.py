@@ -13,15 +13,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from ipaddress import IPv4Network
 
-from ..cluster.group import in_parallel
-from ..cluster.names import fold_names
 from ..config.placeholders import literal_command
 from ..errors import FleetError
 from ..gang.addresses import Address
 from ..gang.failure import Failure
 from ..gang.gang import Gang
 from ..gang.process import Process
-from ..gang.team import Team, node_failures
+from ..inventory.names import fold_names
+from ..protocol.facts import HasProgram
+from ..transport.group import in_parallel
+from ..transport.sessions import SessionPool, node_failures
 
 _RANK_SCRIPT = 'eval "script=\\$FABFLEET_RANK_$OMPI_COMM_WORLD_RANK"; . "$script"'
 _BLAME = re.compile(r"MPI_ABORT was invoked on rank (\d+)|process rank (\d+) with PID")
@@ -44,8 +45,8 @@ def common_subnet(addresses: Mapping[str, Address]) -> IPv4Network:
     )
 
 
-def require_mpi(team: Team, aliases: list[str]) -> None:
-    answers = in_parallel(aliases, lambda alias: team.call(alias, "facts.has_program", name="mpirun"))
+def require_mpi(sessions: SessionPool, aliases: list[str]) -> None:
+    answers = in_parallel(aliases, lambda alias: sessions.call(alias, HasProgram(name="mpirun")))
     advice = "there is no mpirun on its PATH. Install Open MPI there, or set PATH under env in hosts.yaml."
     if errors := {alias: str(found) if found else advice for alias, found in answers if found is not True}:
         raise node_failures(errors)

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ..gang.addresses import Address
+from ..gang.ports import free_port
 from ..gang.process import Process
 from ..gang.ranks import MASTER_PORT, interface_variables, rank_variables
-from ..gang.team import Team
+from ..transport.sessions import SessionPool
 from .layout import Seat
 from .recipe import Recipe
 
@@ -17,12 +18,12 @@ SCHEDULER_PORT = 13100
 
 
 def role_processes(
-    team: Team, seats: list[Seat], addresses: Mapping[str, Address], recipe: Recipe, restarts: int
+    sessions: SessionPool, seats: list[Seat], addresses: Mapping[str, Address], recipe: Recipe, restarts: int
 ) -> list[Process]:
     counts = Counter(seat.node for seat in seats if seat.role == "worker")
     master = next(iter(counts))
-    ranks = rank_variables(counts, addresses[master].ip, team.free_port(master, MASTER_PORT))
-    ps_lite = _ps_lite_variables(team, seats, addresses)
+    ranks = rank_variables(counts, addresses[master].ip, free_port(sessions, master, MASTER_PORT))
+    ps_lite = _ps_lite_variables(sessions, seats, addresses)
 
     def process(seat: Seat) -> Process:
         address, is_worker = addresses[seat.node], seat.role == "worker"
@@ -48,14 +49,16 @@ def role_processes(
     return [process(seat) for seat in seats]
 
 
-def _ps_lite_variables(team: Team, seats: list[Seat], addresses: Mapping[str, Address]) -> dict[str, str]:
+def _ps_lite_variables(
+    sessions: SessionPool, seats: list[Seat], addresses: Mapping[str, Address]
+) -> dict[str, str]:
     roles = Counter(seat.role for seat in seats)
     if not roles["server"]:
         return {}
     chief = seats[0].node
     return {
         "DMLC_PS_ROOT_URI": addresses[chief].ip,
-        "DMLC_PS_ROOT_PORT": str(team.free_port(chief, SCHEDULER_PORT)),
+        "DMLC_PS_ROOT_PORT": str(free_port(sessions, chief, SCHEDULER_PORT)),
         "DMLC_NUM_SERVER": str(roles["server"]),
         "DMLC_NUM_WORKER": str(roles["worker"]),
     }

@@ -24,7 +24,7 @@ BIN = Path(sys.executable).parent
 FABFLEET = [
     sys.executable,
     "-c",
-    f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); from fabfile.program import main; main()",
+    f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); from fabfile.cli.program import main; main()",
 ]
 
 
@@ -78,7 +78,7 @@ class Running:
             self.kill()
             raise AssertionError(f"it did not end:\n{self.text}") from None
         done = Done(self.process.args, self.process.returncode, *self._so_far())
-        assert 'fabfile/commands/task.py", line' not in done.stderr, done.stderr
+        assert 'fabfile/cli/task.py", line' not in done.stderr, done.stderr
         assert "Exception in thread" not in done.stderr, done.stderr
         assert expect in (None, done.returncode), f"exit {done.returncode}, not {expect}:\n{done.text}"
         return done

@@ -1,0 +1,87 @@
+"""Unpacks the gzipped tar streams that deploy/archive.py makes of the project."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterator
+
+from ...common.errors import RefusedError
+from ...common.files import remove_file
+from ...common.wire import CHUNK, write_all
+
+_BLOCK = 512
+_FOLDER, _LINK, _LONG_NAME, _LONG_TARGET = b"5", b"2", b"L", b"K"
+
+
+class _Inflater:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._gzip = zlib.decompressobj(wbits=31)
+        self._data = b""
+        self._at = 0
+
+    def read(self, count: int) -> bytes:
+        while len(self._data) - self._at < count:
+            packed = self._gzip.unconsumed_tail or next(self._chunks, b"")
+            more = self._gzip.decompress(packed, CHUNK)
+            if not packed and not more:
+                raise RefusedError("the project's archive ended early")
+            self._data, self._at = self._data[self._at :] + more, 0
+        self._at += count
+        return self._data[self._at - count : self._at]
+
+
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="surrogateescape")
+
+
+def _number(field: bytes) -> int:
+    """Octal digits or, from 8 GB and before 1970, binary."""
+    if field[0] < 0x80:
+        return int(field[:-1], 8)
+    return int.from_bytes(field[1:], "big", signed=True)
+
+
+def unpack_stream(chunks: Iterator[bytes], folder: str) -> None:
+    """Reads GNU headers itself, since tarfile takes longer over a small file than writing it does."""
+    stream = _Inflater(chunks)
+    long_texts: dict[bytes, bytes] = {}
+    while (header := stream.read(_BLOCK))[0]:
+        kind, mode, size = header[156:157], _number(header[100:108]), _number(header[124:136])
+        if kind in (_LONG_NAME, _LONG_TARGET):
+            long_texts[kind] = stream.read(size)
+        else:
+            path = f"{folder}/{_text(long_texts.pop(_LONG_NAME, header[:100]))}"
+            if kind == _FOLDER:
+                os.makedirs(path, mode | 0o700, exist_ok=True)
+            elif kind == _LINK:
+                os.symlink(_text(long_texts.pop(_LONG_TARGET, header[157:257])), path)
+            else:
+                _write_file(path, stream, size, mode, _number(header[136:148]))
+        stream.read(-size % _BLOCK)
+    for _ in chunks:
+        pass
+
+
+def _write_file(path: str, stream: _Inflater, size: int, mode: int, mtime: int) -> None:
+    # An existing file is replaced, not rewritten, so that a program which has it open is not disturbed.
+    draft, flags = path, os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        fd = os.open(draft, flags, 0o600)
+    except FileExistsError:
+        draft = os.path.join(os.path.dirname(path), ".fabfleet-incoming")
+        remove_file(draft)
+        fd = os.open(draft, flags, 0o600)
+    try:
+        for done in range(0, size, CHUNK):
+            write_all(fd, stream.read(min(CHUNK, size - done)))
+        os.fchmod(fd, mode)
+        os.utime(fd, (mtime, mtime))
+    except BaseException:
+        remove_file(draft)
+        raise
+    finally:
+        os.close(fd)
+    if draft != path:
+        os.replace(draft, path)

@@ -1,0 +1,171 @@
+"""The node's half of sync. Its manifest says which files sync put here, and only those are ever removed.
+
+The manifest maps each path to [the source's signature, the signature here, whether sync wrote it].
+A folder's signature is "d", its mode; a link's is "l", its target; a file's is "f", mode, size, mtime, ctime.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+from typing import Any
+
+from ...common.errors import RefusedError
+from ...common.files import folder_identity, locked, read_json, remove_file, write_json
+from ..session import Session
+
+FORMAT = 1
+DELTA_BYTES = 2**18
+"""From this size on, sending only a file's differences is worth starting rsync."""
+
+
+def signature(path: str) -> str | None:
+    try:
+        info = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISREG(info.st_mode):
+        return f"f {info.st_mode & 0o777} {info.st_size} {info.st_mtime_ns}"
+    return (
+        "d" if stat.S_ISDIR(info.st_mode) else "l " + os.readlink(path) if stat.S_ISLNK(info.st_mode) else "?"
+    )
+
+
+def make_state_folder(session: Session) -> None:
+    if not os.path.isdir(session.state):
+        os.makedirs(session.state, exist_ok=True)
+        with open(os.path.join(session.state, ".gitignore"), "w") as file:
+            file.write("*\n")
+
+
+def lock_workdir(session: Session) -> contextlib.AbstractContextManager[None]:
+    """Nodes that share the folder take turns, and the later ones find nothing left to do."""
+    make_state_folder(session)
+    return locked(os.path.join(session.state, "sync.lock"))
+
+
+def read_manifest(session: Session) -> dict[str, Any]:
+    manifest: dict[str, Any] = read_json(
+        _manifest_path(session), {"format": FORMAT, "digest": None, "files": {}}
+    )
+    if manifest["format"] > FORMAT:
+        raise RefusedError(f"{session.workdir} was synced by a newer fabfleet. Upgrade this one.")
+    return manifest
+
+
+def _manifest_path(session: Session) -> str:
+    return os.path.join(session.state, "synced.json")
+
+
+def begin(session: Session, digest: str, source: list[int]) -> bool:
+    """Whether the folder is up to date. If not, it stays locked until `finish`."""
+    is_source = os.path.isdir(session.workdir) and folder_identity(session.workdir) == source
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(lock_workdir(session))
+        os.chdir(session.workdir)
+        manifest = read_manifest(session)
+        known = manifest["files"]
+        if manifest["digest"] == digest and all(signature(path) == known[path][1] for path in known):
+            return True
+        session.kept["mirror"] = {"lock": lock.pop_all(), "files": known, "is_source": is_source}
+    return False
+
+
+def compare(session: Session, wanted: dict[str, str]) -> dict[str, list[str]]:
+    """Removes what has gone, makes folders and links, and names the files to send whole or as differences."""
+    sync = session.kept["mirror"]
+    if sync["is_source"]:
+        sync["files"] = {path: [source, signature(path), False] for path, source in wanted.items()}
+        return {"whole": [], "delta": [], "removed": []}
+    known = sync["files"]
+    gone = [path for path in known if wanted.get(path, "?")[0] != known[path][0][0]]
+    removed = [path for path in sorted(gone, reverse=True) if _remove(path, *known.pop(path))]
+    stale = [path for path, source in wanted.items() if not _is_current(path, source, known)]
+    for path in stale:
+        known[path] = [wanted[path], None, True]
+    # Ownership is stored before anything is written, so that an interrupted sync forgets no file.
+    write_json(_manifest_path(session), {"format": FORMAT, "digest": None, "files": known})
+    for path in stale:
+        _prepare(path, wanted[path])
+    files = [path for path in stale if wanted[path][0] == "f"]
+    delta = {path for path in files if os.path.isfile(path) and os.lstat(path).st_size >= DELTA_BYTES}
+    return {
+        "whole": [path for path in files if path not in delta],
+        "delta": sorted(delta),
+        "removed": removed,
+    }
+
+
+def _remove(path: str, source: str, here: str | None, ours: bool) -> bool:
+    """A file that was changed here since has become the node's own, as has a folder with anything in it."""
+    current = signature(path)
+    if not ours or current is None or (here or source)[0] != current[0] or here not in (None, current):
+        return False
+    if current == "d":
+        with contextlib.suppress(OSError):
+            os.rmdir(path)
+        return False
+    remove_file(path)
+    return True
+
+
+def _is_current(path: str, source: str, known: dict[str, list[Any]]) -> bool:
+    current = signature(path)
+    if current is None:
+        return False
+    if path in known:
+        return bool(known[path][:2] == [source, current])
+    # The node's own folder, link to a folder, or identical file is used as it is, and stays its own.
+    same = os.path.isdir(path) if source[0] == "d" else current in (source, source.rpartition(" ")[0])
+    if same:
+        known[path] = [source, current, False]
+    return same
+
+
+def _prepare(path: str, source: str) -> None:
+    current = signature(path)
+    if source[0] == "d":
+        if current and not os.path.isdir(path):
+            raise RefusedError(
+                f"the project has a folder {path}, where the node has its own file. Move that away."
+            )
+        os.makedirs(path, exist_ok=True)
+        os.chmod(path, int(source[2:]) | 0o700)
+    elif current == "d":
+        raise RefusedError(
+            f"the project has a file {path}, where the node has its own folder. Move that away."
+        )
+    elif source[0] == "l":
+        remove_file(path)
+        os.symlink(source[2:], path)
+
+
+def unpack(session: Session) -> None:
+    from .archive import unpack_stream
+
+    with contextlib.suppress(AttributeError, OSError):
+        # What does not fit in the pipe, sshd keeps in a buffer that it copies whenever it grows.
+        fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, 2**20)
+    unpack_stream(session.wire.receive_stream(), session.workdir)
+
+
+def finish(session: Session, digest: str) -> None:
+    sync = session.kept.pop("mirror")
+    with sync["lock"]:
+        for path, entry in sync["files"].items():
+            entry[1] = entry[1] or signature(path)
+        write_json(_manifest_path(session), {"format": FORMAT, "digest": digest, "files": sync["files"]})
+
+
+def exists(session: Session) -> bool:
+    return os.path.isdir(session.workdir)
+
+
+def plain_path(session: Session) -> str:
+    """A link to the workdir that needs no quoting in any shell. It lasts as long as this sync."""
+    link = f"/tmp/fabfleet-link-{os.urandom(8).hex()}"
+    os.symlink(session.workdir, link)
+    session.kept["mirror"]["lock"].callback(remove_file, link)
+    return link

@@ -1,0 +1,82 @@
+"""Runs `project.setup`, once for each physical folder and each state of the dependency files."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+
+from ...common import processes
+from ...common.command import CommandSpec, fill_command
+from ...common.errors import RefusedError
+from ...common.files import list_folder, read_json, remove_file, write_json
+from ...common.wire import CHUNK
+from ..reservations import Reservation, Reservations
+from ..session import Session
+from .mirror import lock_workdir
+
+HEARTBEAT = "alive.json"
+HEARTBEAT_SECONDS = 10
+"""A pool touches that file this often, so that other nodes on the same folder can tell that it runs."""
+
+
+def set_up(session: Session, command: CommandSpec, stamp: str, force: bool) -> bool:
+    """Whether the command had to run."""
+    stamp_path = os.path.join(session.state, "setup.json")
+    with lock_workdir(session):
+        built = read_json(stamp_path, {})
+        python_has_gone = built.get("python") == session.python and not os.path.exists(session.python)
+        if built.get("stamp") == stamp and not python_has_gone and not force:
+            return False
+        running = _running_sweeps(session)
+        if running and not force:
+            raise RefusedError(
+                f"project.setup would change the environment under the running sweep {', '.join(running)}. "
+                "Wait for it, stop it, or go ahead with: sync --force"
+            )
+        remove_file(stamp_path)
+        session.wire.send({"started": True})
+        _run(session, fill_command(command, session.values))
+        write_json(stamp_path, {"stamp": stamp, "python": os.path.exists(session.python) and session.python})
+    return True
+
+
+def _running_sweeps(session: Session) -> list[str]:
+    runs = os.path.join(session.state, "runs")
+    names = set()
+    for run in list_folder(runs):
+        for alias in list_folder(os.path.join(runs, run)):
+            path = os.path.join(runs, run, alias, HEARTBEAT)
+            owner = read_json(path)
+            if owner and owner[2] == processes.boot_id():
+                alive = processes.is_alive(owner)
+            else:
+                alive = bool(owner) and time.time() - os.path.getmtime(path) < 12 * HEARTBEAT_SECONDS
+            if alive:
+                names.add(run.rpartition("-")[0])
+    return sorted(names)
+
+
+def _run(session: Session, argv: list[str]) -> None:
+    mark, ledger = processes.new_mark(), Reservations(session.alias)
+    with ledger.locked():
+        entry = Reservation(ledger, mark, os.getpid(), "setup")
+    log_path = os.path.join(session.state, "setup.log")
+    log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+    started = []
+    try:
+        started.append(
+            processes.spawn(argv, {**os.environ, **session.env, mark: ""}, session.workdir, log, log)
+        )
+        while not (ended := os.waitpid(started[0], os.WNOHANG))[0]:
+            if select.select([0], [], [], 0.05)[0]:
+                session.wire.fill()  # raises once the controller has gone
+        output = os.pread(log, CHUNK, max(0, os.fstat(log).st_size - 4000)).decode(errors="replace")
+    finally:
+        os.close(log)
+        processes.end_family(started, mark)
+        with ledger.locked():
+            entry.remove()
+    if ended[1]:
+        last_lines = "".join(f"\n  {line}" for line in output.splitlines()[-15:])
+        raise RefusedError(f"project.setup ended with status {processes.exit_code(ended[1])}:{last_lines}")

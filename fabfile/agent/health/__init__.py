@@ -1,0 +1,1 @@
+"""What `doctor` and `bisect` measure on a node."""

@@ -1,0 +1,112 @@
+"""Who is running what on this node: one small file for each pool or gang, under one lock.
+
+It lives on the local disk, because a home folder may be shared between nodes. Whoever takes the lock next
+ends the processes of an owner that was killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..common import processes
+from ..common.files import private_folder, read_json, remove_file, safe_name
+
+_LOCK = "lock"
+_BLOCK = 4096
+
+
+class Reservations:
+    def __init__(self, alias: str, base: str | None = None) -> None:
+        # /var/tmp is cleaned less eagerly than /tmp.
+        usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
+        base = base or os.environ.get("FABFLEET_TMP") or usual
+        home = zlib.crc32(os.fsencode(os.path.expanduser("~")))
+        mine = private_folder(os.path.join(base, f"fabfleet-{os.getuid()}"))
+        self.folder = private_folder(os.path.join(mine, f"ledger-{safe_name(alias)}-{home:08x}"))
+        self._lock = os.open(os.path.join(self.folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError):  # it was never opened
+            os.close(self._lock)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def entries(self, without: str = "") -> list[dict[str, Any]]:
+        """The entries of live owners, after ending what dead ones left. Call it under the lock."""
+        live = []
+        for mark in os.listdir(self.folder):
+            if mark in (_LOCK, without):
+                continue
+            path = os.path.join(self.folder, mark)
+            entry = read_json(path)
+            if entry and processes.is_alive(entry["owner"]):
+                live.append(entry)
+                continue
+            if entry:
+                leaders = [held["process"] for held in entry["held"] if held.get("process")]
+                processes.end_family([who[0] for who in leaders if processes.is_alive(who)], mark, grace=1)
+            remove_file(path)
+        return live
+
+    def reap(self) -> list[dict[str, Any]]:
+        """As `entries`, for a caller that does not hold the lock."""
+        with self.locked():
+            return self.entries()
+
+    def touch(self) -> None:
+        """Keeps cleaners of temporary folders away from a run that takes weeks."""
+        for name in os.listdir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(os.path.join(self.folder, name))
+
+
+class Reservation:
+    """One owner's file. Every process that it starts must carry `mark` in its environment.
+
+    Fields: `owner`, `kind`, `held` (a list of {"process", "slots", "gpus"}), and what the owner adds.
+    Use it under the ledger's lock.
+    """
+
+    def __init__(self, ledger: Reservations, mark: str, owner: int, kind: str, **fields: Any) -> None:
+        self.mark = mark
+        self.fields = {"owner": processes.identify(owner), "kind": kind, "held": [], **fields}
+        self._path = os.path.join(ledger.folder, mark)
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._size = _BLOCK
+        self.update()
+
+    def update(self, **fields: Any) -> None:
+        # One write over space that the file has already: neither a kill nor a full disk tears it.
+        self.fields.update(fields)
+        data = json.dumps(self.fields).encode()
+        self._size = max(self._size, len(data))
+        os.pwrite(self._fd, data.ljust(self._size), 0)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def remove(self) -> None:
+        self.close()
+        remove_file(self._path)
+
+
+def busy_slots(entries: list[dict[str, Any]]) -> int:
+    return sum(len(held.get("slots", ())) for entry in entries for held in entry["held"])
+
+
+def wake(entry: dict[str, Any]) -> None:
+    """Owners already wake for SIGCHLD, and one that is still starting ignores it."""
+    processes.send([entry["owner"][0]], signal.SIGCHLD)

@@ -1,0 +1,1 @@
+"""Slurm's programs, job arrays and trials, on the machine that submits them."""

@@ -1,0 +1,226 @@
+"""Watches over one `srun`, on the machine that submits it, so that its job ends if the controller does."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import select
+import subprocess
+import time
+from typing import Any
+
+from ...common.errors import RefusedError
+from ...common.wire import CHUNK
+from ..session import Session
+from . import commands
+
+_WAITING = ("PENDING", "CONFIGURING")
+_ACTIVE = (*_WAITING, "RUNNING", "SUSPENDED", "COMPLETING")
+_OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "future")
+_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|^Invalid|Max\w*PerJob")
+"""Reasons for which Slurm keeps a job in its queue for good, instead of refusing it."""
+_LONGEST_PAUSE = 20
+_ENDING_SECONDS = 45
+_LONGEST_LINE = 2**20
+
+
+def survey(session: Session, names: list[str]) -> dict[str, dict[str, Any]]:
+    """Those that Slurm knows, in its order: each one's address and GPUs, and why it takes no jobs."""
+    words = [
+        "sinfo",
+        "--all",
+        "--Node",
+        "--noheader",
+        f"--nodes={','.join(names)}",
+        "--format=%N|%o|%G|%T|%E",
+    ]
+    done = commands.run(session, words)
+    if done is None or done["status"]:
+        raise RefusedError(done["stderr"].strip() if done else "Slurm's sinfo is not on the PATH")
+    rows = [line.split("|", 4) for line in done["stdout"].splitlines() if line.count("|") >= 4]
+    return {
+        name: {
+            "address": address,
+            "has_gpus": "gpu" in resources,
+            "trouble": _trouble(name, state, why),
+        }
+        for name, address, resources, state, why in rows
+    }
+
+
+def _trouble(name: str, state: str, why: str) -> str | None:
+    if state.startswith(_OUT_OF_SERVICE):
+        return f"Slurm has {name} as {state.rstrip('*')} ({why})"
+    return f"{name} does not answer Slurm" if state.endswith("*") else None
+
+
+def allocation(session: Session) -> str | None:
+    """The nodes of the job that the caller is working in, if any."""
+    env = commands.environment(session)
+    return env.get("SLURM_JOB_NODELIST") if env.get("SLURM_JOB_ID") else None
+
+
+def first_folder(session: Session, folders: list[str]) -> str:
+    return next(filter(os.path.isdir, folders), os.path.expanduser("~"))
+
+
+def run(session: Session, argv: list[str], env: dict[str, str], cwd: str, **terms: Any) -> dict[str, Any]:
+    """Sends the frames {"lines"} and {"queued"}. Closing the channel ends the job."""
+    trial = _Trial(session, **terms)
+    if trouble := trial.trouble():
+        return {"status": "fail", "reason": trouble, "queued_s": 0}
+    return trial.run(argv, env, cwd)
+
+
+class _Trial:
+    def __init__(self, session: Session, name: str, nodes: list[str], timeout: float, as_step: bool) -> None:
+        """`name` is that of the job, and of no other. Each task prints it with its job's id as it starts."""
+        self._session, self._name, self._nodes = session, name, nodes
+        self._timeout, self._as_step = timeout, as_step
+        self._submitted = time.monotonic()
+        self._started = self._submitted if as_step else math.inf
+        self._step: str | None = None
+        self._accepted = False
+        self._unsent: list[str] = []
+        self._unfinished = b""
+
+    def trouble(self) -> str:
+        with contextlib.suppress(RefusedError):
+            return "; ".join(
+                filter(None, (n["trouble"] for n in survey(self._session, self._nodes).values()))
+            )
+        return ""
+
+    def run(self, argv: list[str], env: dict[str, str], cwd: str) -> dict[str, Any]:
+        srun = subprocess.Popen(
+            [commands.locate(self._session, "srun"), *argv],
+            env={"PYTHONUNBUFFERED": "1", **self._inherited(), **env},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert srun.stdout
+        with srun.stdout:
+            status = "interrupted"
+            try:
+                status, reason = self._watch(srun, srun.stdout.fileno())
+            finally:
+                gone = status == "pass" or self._end(srun)
+            while select.select([srun.stdout], [], [], 0)[0] and self._read(srun.stdout.fileno()):
+                pass
+        if status != "refused":
+            self._accept()
+        if not gone:
+            reason += f". Slurm has not yet ended the job {self._name}"
+        queued = min(self._started, time.monotonic()) - self._submitted
+        return {"status": status, "reason": reason, "queued_s": queued}
+
+    def _inherited(self) -> dict[str, str]:
+        env = commands.environment(self._session)
+        if self._as_step:
+            return {**env, "SLURM_OVERLAP": "1"}
+        if "SLURM_JOB_ID" not in env:
+            return env
+        # These describe the caller's job, and would make srun a step of it.
+        return {name: value for name, value in env.items() if not re.match("SLURM_(?!CONF)", name)}
+
+    def _watch(self, srun: subprocess.Popen[bytes], output: int) -> tuple[str, str]:
+        pause = 1.0
+        look_at = time.monotonic() + pause
+        while True:
+            wake_at = self._started + self._timeout if self._started < math.inf else look_at
+            readable = select.select([0, output], [], [], max(0, min(3600, wake_at - time.monotonic())))[0]
+            if 0 in readable:
+                return "interrupted", "it was interrupted"
+            if readable and not self._read(output):
+                return self._judge(srun.wait())
+            if time.monotonic() >= self._started + self._timeout:
+                return "hang", f"it had not ended after {self._timeout:g} s"
+            if self._started == math.inf and time.monotonic() >= look_at:
+                if ending := self._look_at_queue():
+                    return ending
+                pause = min(_LONGEST_PAUSE, pause * 1.5)
+                look_at = time.monotonic() + pause
+
+    def _look_at_queue(self) -> tuple[str, str] | None:
+        """A node may hang before any task starts, so the clock cannot wait for a task's word alone."""
+        for job in self._jobs():
+            if job["state"] not in _WAITING:
+                self._started = time.monotonic()
+                self._accept()
+            elif _HOPELESS.search(job["reason"]):
+                words = f"Slurm would never start the trial ({job['reason']}). Check what it asks for."
+                return "refused", "\n".join([words, *self._unsent[:1]])
+            elif re.search("NotAvail|down|drained", job["reason"], re.I) and (trouble := self.trouble()):
+                return "fail", trouble
+            elif job["reason"] != "None":
+                self._accept()
+                self._session.wire.send({"queued": job["reason"], "job": job["id"]})
+        return None
+
+    def _judge(self, code: int) -> tuple[str, str]:
+        if not code:
+            return "pass", ""
+        jobs = self._jobs()
+        if not self._step and not any(job["nodes"] for job in jobs):
+            words = "\n".join(self._unsent[-10:]) or "the trial's job was taken out of Slurm's queue"
+            # For a step, only srun's words tell a refusal from a node that could not start the task.
+            if not self._as_step or "Unable to create step" in words:
+                return "refused", words
+        if any(job["state"] == "TIMEOUT" for job in jobs):
+            return "hang", "it ran into Slurm's time limit"
+        return "fail", f"srun ended with status {code if code > 0 else 128 - code}"
+
+    def _read(self, output: int) -> bool:
+        data = os.read(output, CHUNK)
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        if self._unfinished and (not data or len(self._unfinished) > _LONGEST_LINE):
+            lines, self._unfinished = [*lines, self._unfinished], b""
+        for line in (line.decode(errors="replace") for line in lines):
+            if mark := re.search(rf"{self._name} (\d+\.\d+)$", line):
+                self._step, self._started = mark[1], min(self._started, time.monotonic())
+            else:
+                self._unsent.append(line)
+        if self._accepted or self._step:
+            self._accept()
+        return bool(data)
+
+    def _accept(self) -> None:
+        """Output is held back until Slurm has taken the job, so that a refusal starts no log."""
+        if self._unsent or not self._accepted:
+            self._session.wire.send({"lines": self._unsent})
+        self._accepted, self._unsent = True, []
+
+    def _jobs(self) -> list[dict[str, Any]]:
+        return [] if self._as_step else list(commands.jobs(self._session, self._name).get("jobs", []))
+
+    def _active_ids(self) -> list[str]:
+        return [job["id"] for job in self._jobs() if job["state"] in _ACTIVE]
+
+    def _cancel(self, words: list[str]) -> None:
+        commands.run(self._session, ["scancel", "--quiet", *words], patience=_ENDING_SECONDS)
+
+    def _end(self, srun: subprocess.Popen[bytes]) -> bool:
+        """Whether the job has left its nodes. A step is cancelled alone, since its job is the caller's."""
+        give_up = time.monotonic() + _ENDING_SECONDS
+        if srun.poll() is None:
+            if self._step:
+                # Not the polite way, which leaves a hung task its node for the site's KillWait.
+                self._cancel(["--signal=KILL", self._step])
+            srun.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                srun.wait(5)
+            srun.kill()
+            srun.wait()
+        pause = 0.1
+        while ids := self._active_ids():
+            if time.monotonic() > give_up:
+                return False
+            self._cancel(ids)
+            time.sleep(pause)
+            pause = min(5, pause * 2)
+        return True

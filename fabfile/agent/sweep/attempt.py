@@ -1,0 +1,190 @@
+"""One attempt at one cell: its process, its log, its time limit, and how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import os
+import resource
+import signal
+import sys
+import time
+from typing import Any
+
+from ...common import processes
+from ...common.files import free_bytes, remove_file, remove_tree
+from ...common.wire import write_all
+
+MAX_RESULT_BYTES = 4 * 2**20
+DISK_FULL = "the node's disk is full"
+DISK_FULL_BELOW = 2**16
+
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_JSON_STARTS = b'{["-0123456789tfnNI'
+_LONG = 1.0
+"""Seconds from which a cell is worth a search for escaped processes, and a flush of its files."""
+_SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+class LastLine:
+    """The last line of a stream that is not blank, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._complete = b""
+        self._partial = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        lines, newline, rest = data.replace(b"\r", b"\n").rpartition(b"\n")
+        if newline:
+            self._complete = (bytes(self._partial) + lines).rstrip().rpartition(b"\n")[2] or self._complete
+            self._partial = bytearray()
+        if len(self._partial) <= MAX_RESULT_BYTES:
+            self._partial += rest
+
+    def fields(self) -> dict[str, str]:
+        line = self._partial.strip() or self._complete.strip()
+        if not line or line[0] not in _JSON_STARTS:
+            return {}
+        if len(line) > MAX_RESULT_BYTES:
+            return {"note": "its last line is over 4 MB, so it is in the log alone"}
+        return {"last_line": line.decode(errors="replace")}
+
+
+class Attempt:
+    def __init__(self, path: str, mark: str, timeout: float | None) -> None:
+        self.pid = 0
+        self.pipes: list[int] = []
+        self._path = path
+        self._mark = mark
+        self._has_out = False
+        self._stdout = self._log = -1
+        self._last_line = LastLine()
+        self._fields: dict[str, Any] = {}
+        self._status: str | None = None
+        self._disk_full = False
+        self._ending: processes.Ending | None = None
+        self._began = time.monotonic()
+        self._exited = math.inf
+        self.due = self._began + (timeout or math.inf)
+        """When `advance` has something to do, even if nothing else happens."""
+
+    def start(self, argv: list[str], env: dict[str, str], cwd: str, needs_out: bool) -> None:
+        writing_ends: list[int] = []
+        try:
+            if needs_out:
+                os.mkdir(self._path)
+                self._has_out = True
+            for _ in ("stdout", "stderr"):
+                reading, writing = os.pipe()
+                self.pipes.append(reading)
+                writing_ends.append(writing)
+            self._stdout = self.pipes[0]
+            self.pid = processes.spawn(argv, env, cwd, *writing_ends)
+        except OSError as error:
+            self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            self._write_log(f"fabfleet: cannot start it: {error.strerror}: {error.filename}\n".encode())
+            self._note_exit(127 if error.errno == errno.ENOENT else 126)
+        finally:
+            for fd in writing_ends:
+                os.close(fd)
+
+    def read(self, pipe: int) -> bool:
+        """Copies what the pipe holds to the log. Closes it at its end, and says whether it is still open."""
+        data = os.read(pipe, 2**16)
+        if not data:
+            os.close(pipe)
+            self.pipes.remove(pipe)
+            return False
+        if pipe == self._stdout:
+            self._last_line.feed(data)
+        self._write_log(data)
+        return True
+
+    def _write_log(self, data: bytes) -> None:
+        try:
+            if self._log < 0:
+                self._log = os.open(self._path + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            write_all(self._log, data)
+        except OSError as error:
+            self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            self._fields["note"] = f"its log is incomplete: {error.strerror}"
+
+    def exited(self, status: int, usage: resource.struct_rusage) -> None:
+        self._note_exit(processes.exit_code(status))
+        # A child's peak starts at its parent's, so one at or below ours says nothing about the cell.
+        if usage.ru_maxrss > 1.02 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+            self._fields["max_rss_mb"] = round(usage.ru_maxrss * _RSS_UNIT / 1e6, 1)
+
+    def _note_exit(self, code: int) -> None:
+        self._exited = time.monotonic()
+        self._fields.update(exit_code=code, wall_s=round(self._exited - self._began, 4))
+        if not self._ending:
+            self.due = self._exited + 0.5
+
+    def abort(self, status: str) -> None:
+        """Ends it, unless it has ended of its own accord."""
+        if self._status is None and self._fields.get("exit_code", _SHUTDOWN_CODES[0]) in _SHUTDOWN_CODES:
+            self._status = status
+            self._end_family()
+
+    def _end_family(self) -> None:
+        self._ending = self._ending or processes.Ending([self.pid] if self.pid else [], self._mark)
+        self.due = 0
+
+    def advance(self, now: float) -> bool:
+        """Whether it is over, with all its processes."""
+        has_exited = self._exited < math.inf
+        if not self._ending and not has_exited:
+            if now >= self.due:
+                self.abort("timeout")
+        elif not self._ending:
+            # A killed cell waits a moment, since a shutdown's or a scheduler's signal may reach us next.
+            quiet = not self.pipes and self._fields["exit_code"] not in _SHUTDOWN_CODES
+            if quiet and self._fields["wall_s"] < _LONG and not _group_exists(self.pid):
+                return True
+            if quiet or now >= self.due:
+                self._end_family()
+        if not self._ending or (now < self.due and not has_exited):
+            return False
+        self.due = now + 0.05
+        return self._ending.is_over() and (has_exited or not processes.family([self.pid], None))
+
+    def conclude(self) -> tuple[str, dict[str, Any]]:
+        """Its status, and the other fields of its record."""
+        for pipe in list(self.pipes):
+            os.set_blocking(pipe, False)
+            with contextlib.suppress(BlockingIOError):
+                for _ in range(64):
+                    if not self.read(pipe):
+                        break
+        for fd in (*self.pipes, *([self._log] if self._log >= 0 else [])):
+            os.close(fd)
+        fields = {**self._last_line.fields(), **self._fields}
+        status = self._status or ("ok" if fields.get("exit_code") == 0 else "failed")
+        if status == "failed" and (self._disk_full or free_bytes(self._path) < DISK_FULL_BELOW):
+            remove_tree(self._path)
+            remove_file(self._path + ".log")
+            return "lost", {**fields, "note": DISK_FULL, "files": False}
+        if fields.get("wall_s", 0) >= _LONG:
+            self._flush()
+        return status, {**fields, "files": self._has_out or self._log >= 0}
+
+    def _flush(self) -> None:
+        """So that after a power cut no record speaks of files that never reached the disk."""
+        paths = [os.path.join(folder, name) for folder, _, names in os.walk(self._path) for name in names]
+        for path in [*paths[:1000], self._path + ".log"]:
+            with contextlib.suppress(OSError):
+                fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+                try:
+                    os.fsync(fd)
+                finally:
+                    os.close(fd)
+
+
+def _group_exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return group != 0

@@ -1,0 +1,116 @@
+"""Looks at a run's journals without running anything: counts, live logs, and cleaning up."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ...common.errors import RefusedError
+from ...common.files import read_chunks, remove_tree, whole_lines
+from ..deploy.snapshot import finished_copies, strays_of
+from ..reservations import Reservations
+from ..session import Session
+from .delivery import changed_outputs, checked_offset
+from .journal import FILE_NAME, attempt_path
+
+_EVENTS = (b'["start",', b'["end",')
+
+
+def journals_in(run_folder: str) -> dict[str, str]:
+    """Folders by journal name: a pool's is "", and Slurm's tasks have one each."""
+    tasks = glob.glob(f"{glob.escape(run_folder)}/tasks/*/{FILE_NAME}")
+    found = {os.path.basename(os.path.dirname(path)): os.path.dirname(path) for path in tasks}
+    return {**found, "": run_folder} if os.path.exists(os.path.join(run_folder, FILE_NAME)) else found
+
+
+def attempt_events(folder: str, cursor: list[int] | int | None) -> Iterator[tuple[list[Any], int]]:
+    """Each start and end after a cursor or an offset, with the offset that follows it."""
+    with open(os.path.join(folder, FILE_NAME), "rb") as file:
+        at = cursor if isinstance(cursor, int) else checked_offset(file.fileno(), cursor)
+        for line in whole_lines(file.fileno(), at):
+            at += len(line) + 1
+            if line.startswith(_EVENTS):
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line), at
+
+
+def _pool_of(session: Session, run_folder: str) -> dict[str, Any] | None:
+    return next(
+        (entry for entry in Reservations(session.alias).reap() if entry.get("folder") == run_folder), None
+    )
+
+
+def progress(session: Session, folder: str, cursors: dict[str, list[int]]) -> dict[str, Any]:
+    """How many cells the pool runs, and the cell, round and status of each ending not yet collected."""
+    run_folder = os.path.join(session.state, folder)
+    pool = _pool_of(session, run_folder)
+    ended = [
+        [event[1]["cell"], event[1]["round"], event[1]["status"]]
+        for name, path in journals_in(run_folder).items()
+        for event, _ in attempt_events(path, cursors.get(name))
+        if event[0] == "end" and not event[1]["again"]
+    ]
+    return {"running": len(pool["held"]) if pool else 0, "ended": ended}
+
+
+def follow(session: Session, folder: str, cell: int | None, most: int | None) -> bool:
+    """Sends [cell, attempt] and then log bytes: at first of running attempts, later of all that is new.
+
+    Says whether more may come.
+    """
+    run_folder = os.path.join(session.state, folder)
+    goes_on = _pool_of(session, run_folder) is not None
+    is_first = "follow" not in session.kept
+    offsets, logs = session.kept.setdefault("follow", ({}, {}))
+    ended = set()
+    for name, path in journals_in(run_folder).items():
+        for event, offsets[name] in attempt_events(path, offsets.get(name, 0)):  # noqa: B020
+            if event[0] == "start" and cell in (None, event[1]):
+                logs[event[2]] = [event[1], attempt_path(path, event[2]) + ".log", 0]
+            elif event[0] == "end":
+                ended.add(event[1]["id"])
+                if event[1]["cell"] == cell and not event[1]["again"] and not is_first:
+                    session.wire.send([cell, ""], flush=False)  # that cell is through
+    for attempt, log in list(logs.items()):
+        if not (is_first and attempt in ended) and os.path.exists(log[1]):
+            log[2] = max(0, os.path.getsize(log[1]) - most) if is_first and most else log[2]
+            session.wire.send([log[0], attempt], flush=False)
+            for chunk in read_chunks(log[1], log[2]):
+                session.wire.send_bytes(chunk, flush=False)
+                log[2] += len(chunk)
+        if attempt in ended:
+            del logs[attempt]
+    return goes_on
+
+
+def clean(
+    session: Session, folder: str, cursors: dict[str, list[int]], outputs: dict[str, str], force: bool
+) -> None:
+    run_folder = os.path.join(session.state, folder)
+    if _pool_of(session, run_folder):
+        raise RefusedError("the run is still going there. Stop it first.")
+    if not force:
+        _refuse_to_lose(run_folder, cursors, outputs)
+    remove_tree(run_folder)
+    with contextlib.suppress(OSError):
+        os.rmdir(os.path.dirname(run_folder))
+
+
+def _refuse_to_lose(run_folder: str, cursors: dict[str, list[int]], outputs: dict[str, str]) -> None:
+    uncollected = sum(
+        event[0] == "end"
+        for name, path in journals_in(run_folder).items()
+        for event, _ in attempt_events(path, cursors.get(name))
+    )
+    if uncollected or changed_outputs(run_folder, outputs):
+        raise RefusedError("it holds results that were not collected. Run collect first, or clean --force.")
+    for copy in finished_copies(run_folder):
+        if strays := strays_of(copy):
+            raise RefusedError(
+                f"cells wrote files that neither {{out}} nor outputs covers, such as {', '.join(strays[:3])}. "
+                f"Fetch them from {copy}, or drop them with clean --force."
+            )

@@ -1,0 +1,1 @@
+"""All that the product does, as a library. It prints nothing unasked, and never exits."""

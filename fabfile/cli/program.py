@@ -1,0 +1,23 @@
+"""The `fabfleet` program: the same tasks, in any folder."""
+
+import atexit
+import gc
+
+from invoke.exceptions import Exit, ParseError
+from invoke.program import Program
+
+from .. import __version__, ns
+from ..errors import InputError
+
+
+class _Fabfleet(Program):
+    def parse_tasks(self) -> None:
+        try:
+            super().parse_tasks()
+        except ParseError as error:
+            raise Exit(f"error: {error} See: fabfleet --list", InputError.exit_status) from None
+
+
+def main() -> None:
+    atexit.register(gc.freeze)  # spares a last search for garbage, which takes a tenth of a short task's time
+    _Fabfleet(name="fabfleet", binary="fabfleet", namespace=ns, version=__version__).run()

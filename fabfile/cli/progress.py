@@ -1,0 +1,89 @@
+"""A sweep's progress: a live display on a terminal, and now and then a plain line anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from ..reports.text import duration, printable
+from ..runs.handle import Counts
+from ..sweep.engines.base import Progress
+from .console import say
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_FIRST_LINE_SECONDS = 2
+_LONGEST_SILENCE = 60
+
+
+def headline(counts: Counts, progress: Progress) -> str:
+    parts = [f"{counts.ok + counts.failed:,}/{counts.total:,} done"]
+    parts += [f"{counts.failed:,} failed"] if counts.failed else []
+    parts.append(f"{counts.running:,} running")
+    if progress.seconds_left is not None and counts.queued + counts.running:
+        parts.append(f"ETA {duration(progress.seconds_left)}")
+    return ", ".join(parts)
+
+
+class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._next_line = self._began + _FIRST_LINE_SECONDS
+        self._next_frame = 0.0
+        self._last_counts: tuple[int, ...] = ()
+        self._live: Any = None
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=False)
+            if not console.is_dumb_terminal:
+                self._live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+                self._live.start()
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            if self._live:
+                self._live.stop()
+
+    def __call__(self, counts: Counts, progress: Progress) -> None:
+        now = time.monotonic()
+        state = counts.ok, counts.failed, counts.running
+        if self._live and now >= self._next_frame:
+            self._next_frame = now + 0.15
+            with contextlib.suppress(OSError):
+                self._live.update(self._frame(counts, progress), refresh=True)
+        elif not self._live and now >= self._next_line and state != self._last_counts:
+            self._last_counts = state
+            self._next_line = now + min(_LONGEST_SILENCE, max(_FIRST_LINE_SECONDS, (now - self._began) / 10))
+            say(f"[{duration(now - self._began)}] {headline(counts, progress)}")
+
+    def _frame(self, counts: Counts, progress: Progress) -> RenderableType:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        top = Table.grid(padding=(0, 2))
+        bar = ProgressBar(max(1, counts.total), counts.ok + counts.failed, width=24)
+        top.add_row(
+            bar, Text(headline(counts, progress)), Text(duration(time.monotonic() - self._began), "dim")
+        )
+        room = max(1, self._live.console.height - 4)
+        # If not all fit, those in trouble come first.
+        nodes = sorted(progress.nodes, key=lambda node: len(progress.nodes) > room and node.state == "up")
+        grid = Table.grid(padding=(0, 2))
+        for node in nodes[:room]:
+            slots = "●" * node.running + "·" * (node.slots - node.running) if node.slots <= 16 else ""
+            grid.add_row(
+                Text(printable(node.alias)),
+                Text(slots or f"{node.running}/{node.slots}", "green"),
+                Text(f"{node.done:,} done"),
+                Text(f"{node.waiting:,} queued"),
+                Text("" if node.state == "up" else node.state, "yellow"),
+            )
+        more = [Text(f"and {len(nodes) - room} more nodes", "dim")] if len(nodes) > room else []
+        return Group(top, grid, *more)

@@ -1,0 +1,138 @@
+"""Turns a function of `Flags` into a task that behaves alike under inv, fab and fabfleet."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from invoke.exceptions import Exit
+from invoke.executor import Executor
+from invoke.parser.argument import Argument
+from invoke.tasks import Task
+
+from ..errors import FleetError, InputError
+from .parser import FleetArgument
+
+if TYPE_CHECKING:
+    from .flags import Flags
+
+INTERRUPTED = 130
+
+
+class Flag(NamedTuple):
+    name: str
+    help: str
+    kind: type = str
+    """`str` takes a value, `bool` none, and `list` several, in a row or by repeating the flag."""
+    also: tuple[str, ...] = ()
+
+
+INVENTORY = Flag("inventory", "The hosts.yaml to use. Default: $FABFLEET_HOSTS, else the nearest one upward.")
+NODES = Flag("nodes", "Only these nodes: aliases, ranges and tags, as in a,gpu[01-04],@fast.")
+NEW_RUN = Flag("run", "A name for the run. Default: a dated one.")
+RUN = Flag("run", "The run to act on. Default: the only unfinished one, else the latest.")
+NO_SYNC = Flag("no-sync", "Use the code that is on the nodes already.", bool)
+JSON = Flag("json", "Print one JSON document on stdout, and nothing else.", bool)
+
+
+class FleetTask(Task[Callable[..., Any]]):
+    def __init__(
+        self,
+        action: Callable[[Flags], int],
+        flags: tuple[Flag, ...],
+        name: str,
+        aliases: tuple[str, ...],
+        takes_words: bool,
+    ) -> None:
+        def body(context: Any, **given: Any) -> None:
+            """Invoke reads the task's help from here."""
+
+        body.__doc__, body.__name__ = action.__doc__, action.__name__
+        super().__init__(body, name=name, aliases=aliases, positional=[], auto_shortflags=False)
+        self._action = action
+        self._flags = flags
+        self._takes_words = takes_words
+        self._calls_to_skip = 0
+
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        return [FleetArgument((flag.name, *flag.also), flag.kind, flag.help) for flag in self._flags]
+
+    def __call__(self, *args: Any, **given: Any) -> Any:
+        from .console import say
+        from .flags import Flags
+
+        hosts, has_words = _command_line(sys._getframe(1))
+        if self._calls_to_skip:
+            self._calls_to_skip -= 1
+            return
+        # fab calls a task once for each -H host. The first call does them all.
+        self._calls_to_skip = max(0, len(hosts) - 1)
+        if not hosts and hasattr(args[0], "original_host"):
+            hosts = [args[0].original_host]
+        words = sys.argv[sys.argv.index("--") + 1 :] if has_words and "--" in sys.argv else []
+        self.times_called += 1
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+            sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
+        try:
+            if words and not self._takes_words and self.name == _last_task(sys._getframe(1)):
+                raise InputError(f"{self.name} takes no words after --")
+            with _fewer_collections():
+                status = self._action(Flags(self.name, self._flags, given, hosts, words))
+            sys.stdout.flush()
+        except FleetError as error:
+            say(f"error: {error}")
+            status = error.exit_status
+        except KeyboardInterrupt:
+            say("Interrupted.")
+            status = INTERRUPTED
+        except BrokenPipeError:  # as in `inv logs | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            status = 1
+        except OSError as error:
+            from ..common.errors import describe
+
+            say(f"error: {describe(error)}")
+            status = 1
+        if status:
+            self._calls_to_skip = 0
+            raise Exit(code=status)
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Imports, cells and records make many objects and next to no garbage."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def _command_line(caller: FrameType) -> tuple[list[str], bool]:
+    """The -H hosts, and whether words follow `--`. Invoke hands a task neither, but its executor has both."""
+    executor = caller.f_locals.get("self")
+    if not isinstance(executor, Executor) or not executor.core:
+        return [], False
+    core = executor.core[0].args
+    hosts = core["hosts"].value if "hosts" in core else None
+    return (hosts.split(",") if hosts else []), bool(executor.core.remainder)
+
+
+def _last_task(caller: FrameType) -> str:
+    return str(caller.f_locals["calls"][-1].task.name)
+
+
+def task(
+    *flags: Flag, name: str = "", aliases: tuple[str, ...] = (), takes_words: bool = False
+) -> Callable[[Callable[[Flags], int]], FleetTask]:
+    """The function returns the exit status, and its docstring is the task's help."""
+    return lambda action: FleetTask(
+        action, flags, name or action.__name__.replace("_", "-"), aliases, takes_words
+    )

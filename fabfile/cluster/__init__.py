@@ -1,1 +1,0 @@
-"""The inventory, connections to its nodes, and sync."""

@@ -1,0 +1,1 @@
+"""Atomic files, processes and framing, for the controller and the agent alike."""

@@ -1,0 +1,152 @@
+"""File operations that survive a kill at any instant. The controller uses them too."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .errors import RefusedError
+from .wire import CHUNK, write_all
+
+
+def replace_file(path: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
+    """Afterwards `path` holds all of the new content, or still all of the old."""
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(draft, "wb") as file:
+            file.writelines(chunks)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException as error:
+        remove_file(draft)
+        if isinstance(error, OSError):
+            error.filename = path
+        raise
+
+
+def write_json(path: str, data: Any, *, durable: bool = False) -> None:
+    replace_file(path, [json.dumps(data).encode()], durable=durable)
+
+
+def read_json(path: str, default: Any = None) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return default
+
+
+def remove_file(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Also what a cell left read-only."""
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        for folder, subfolders, _ in os.walk(path):
+            for name in subfolders:
+                if not os.path.islink(os.path.join(folder, name)):
+                    os.chmod(os.path.join(folder, name), 0o700)
+        shutil.rmtree(path)
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_chunks(path: str, start: int = 0) -> Iterator[bytes]:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        while chunk := os.pread(fd, CHUNK, start):
+            start += len(chunk)
+            yield chunk
+    finally:
+        os.close(fd)
+
+
+def read_tail(path: str, size: int) -> bytes:
+    try:
+        return b"".join(read_chunks(path, max(0, os.path.getsize(path) - size)))[-size:]
+    except FileNotFoundError:
+        return b""
+
+
+def append_whole(fd: int, lines: bytes, end: int) -> None:
+    """Appends after the last whole line, which ends at `end`. On a full disk, appends nothing."""
+    try:
+        if os.lseek(fd, 0, os.SEEK_END) != end:
+            os.ftruncate(fd, end)
+            os.lseek(fd, end, os.SEEK_SET)
+        write_all(fd, lines)
+    except OSError:
+        os.ftruncate(fd, end)
+        raise
+
+
+def whole_lines(fd: int, start: int) -> Iterator[bytes]:
+    """The lines from `start` on, without their line ends, and without a torn last one."""
+    pieces: list[bytes] = []
+    while chunk := os.pread(fd, CHUNK, start):
+        start += len(chunk)
+        pieces.append(chunk)
+        if b"\n" in chunk:
+            *lines, rest = b"".join(pieces).split(b"\n")
+            pieces = [rest]
+            yield from lines
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        except OSError as error:
+            # Some cluster file systems are mounted without locks.
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+        yield
+    finally:
+        os.close(fd)
+
+
+def private_folder(path: str) -> str:
+    """Makes a folder in a place that others can write to, and checks that nobody got there first."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    info = os.lstat(path)
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise RefusedError(f"{path} is not a folder that only you can use. Remove it, or set FABFLEET_TMP.")
+    return path
+
+
+def safe_name(text: str) -> str:
+    """`text` as one file name, and another for each text."""
+    return "".join(char if char.isalnum() or char in "._-" else f"%{ord(char):02x}" for char in text)
+
+
+def free_bytes(path: str) -> int:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    disk = os.statvfs(path)
+    return 0 if disk.f_files and not disk.f_favail else disk.f_bavail * disk.f_frsize
+
+
+def folder_identity(path: str) -> list[int]:
+    info = os.stat(path)
+    return [info.st_ino, info.st_ctime_ns]

@@ -1,0 +1,73 @@
+"""The frames that the controller and the agent exchange: a kind, a length, then JSON or plain bytes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+CHUNK = 2**18
+_MESSAGE, _BYTES = b"J", b"B"
+_HEADER = 5
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+class Wire:
+    """`read` returns some bytes, or none at the end. After the end, receiving raises EOFError."""
+
+    def __init__(self, read: Callable[[], bytes], write: Callable[[bytes], None]) -> None:
+        self._read = read
+        self._write = write
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+
+    def send(self, message: Any, *, flush: bool = True) -> None:
+        self._put(_MESSAGE, json.dumps(message, separators=(",", ":")).encode(), flush)
+
+    def send_bytes(self, data: bytes, *, flush: bool = True) -> None:
+        self._put(_BYTES, data, flush)
+
+    def send_stream(self, chunks: Iterable[bytes]) -> None:
+        for chunk in chunks:
+            if chunk:
+                self.send_bytes(chunk, flush=False)
+        self.send_bytes(b"")
+
+    def _put(self, kind: bytes, payload: bytes, flush: bool) -> None:
+        self._outgoing += kind + len(payload).to_bytes(4, "big") + payload
+        if flush or len(self._outgoing) >= CHUNK:
+            data, self._outgoing = bytes(self._outgoing), bytearray()
+            self._write(data)
+
+    def has_frame(self) -> bool:
+        incoming = self._incoming
+        return len(incoming) >= _HEADER + int.from_bytes(incoming[1:_HEADER], "big")
+
+    def fill(self) -> None:
+        """Reads once. For loops that wait on several files at a time."""
+        data = self._read()
+        if not data:
+            raise EOFError
+        self._incoming += data
+
+    def receive(self) -> Any:
+        """The next frame: bytes as they are, JSON parsed."""
+        while not self.has_frame():
+            if self._incoming[:1] not in (b"", _MESSAGE, _BYTES):
+                raise EOFError
+            self.fill()
+        end = _HEADER + int.from_bytes(self._incoming[1:_HEADER], "big")
+        is_message = self._incoming[0] == _MESSAGE[0]
+        payload = bytes(self._incoming[_HEADER:end])
+        del self._incoming[:end]
+        return json.loads(payload.decode()) if is_message else payload
+
+    def receive_stream(self) -> Iterator[bytes]:
+        while chunk := self.receive():
+            yield chunk

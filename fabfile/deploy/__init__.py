@@ -1,0 +1,1 @@
+"""Gets the project's files to the nodes."""

@@ -1,0 +1,166 @@
+"""Mirrors the project to nodes, and builds their environment."""
+
+import fnmatch
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from ..common.files import folder_identity
+from ..errors import NodeError, Say
+from ..inventory.inventory import Inventory
+from ..protocol.facts import HasProgram
+from ..transport import ssh
+from ..transport.agent_client import AgentClient
+from .tree import Tree
+
+_DEPENDENCY_FILES = re.compile(
+    "|".join(
+        fnmatch.translate(pattern)
+        for pattern in (
+            *(
+                "requirements*.txt",
+                "requirements/*",
+                "constraints*.txt",
+                "pyproject.toml",
+                "setup.py",
+                "setup.cfg",
+            ),
+            *("environment*.y*ml", "Pipfile", "*.lock", "package.json", "package-lock.json", "Cargo.toml"),
+            *("Project.toml", "Manifest.toml", "DESCRIPTION", "go.mod"),
+        )
+    )
+)
+
+
+@dataclass
+class SyncReport:
+    sent: int = 0
+    bytes: int = 0
+    removed: int = 0
+    by_rsync: int = 0
+    setup_ran: bool = False
+
+
+class Sync:
+    """One look at the project, to be applied to any number of nodes, from any number of threads."""
+
+    def __init__(
+        self, inventory: Inventory, say: Say, *, also: Iterable[str] = (), force: bool = False
+    ) -> None:
+        self.tree = Tree(inventory, also)
+        self._setup = inventory.project.setup
+        self._say = say
+        self._force = force
+        self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
+        self._packing = threading.Lock()
+
+    def apply(self, agent: AgentClient) -> SyncReport:
+        report = self._mirror(agent)
+        if self._setup:
+            arguments = {"command": self._setup.spec, "stamp": self._setup_stamp, "force": self._force}
+            report.setup_ran = agent.untyped_stream(
+                "deploy.setup.set_up",
+                arguments,
+                on_frame=lambda _: self._say(f"{agent.node.alias}: running project.setup"),
+            )
+        require_python(agent)
+        return report
+
+    def _mirror(self, agent: AgentClient) -> SyncReport:
+        tree = self.tree
+        if agent.untyped_call(
+            "deploy.mirror.begin", digest=tree.digest, source=folder_identity(str(tree.root))
+        ):
+            return SyncReport()
+        needs = agent.untyped_call("deploy.mirror.compare", wanted=tree.entries)
+        paths = needs["whole"] + needs["delta"]
+        by_rsync = needs["delta"] if needs["delta"] and self._rsync(agent, needs["delta"]) else []
+        if by_tar := (needs["whole"] if by_rsync else paths):
+            agent.untyped_stream("deploy.mirror.unpack", {}, send=self._archive(tuple(by_tar)))
+        agent.untyped_call("deploy.mirror.finish", digest=tree.digest)
+        return SyncReport(len(paths), sum(map(tree.size_of, paths)), len(needs["removed"]), len(by_rsync))
+
+    def _archive(self, paths: tuple[str, ...]) -> Iterable[bytes]:
+        """Nodes that need the same files share one archive."""
+        from .archive import SharedArchive
+
+        with self._packing:
+            if paths not in self._archives:
+                self._archives[paths] = SharedArchive(self.tree, paths)
+            return self._archives[paths]
+
+    def _rsync(self, agent: AgentClient, paths: list[str]) -> bool:
+        """Whether it worked. Its flags are those of rsync 2.6.9, which macOS has."""
+        connection = agent.connection
+        if connection.node.local or connection.login_prints or not shutil.which("rsync"):
+            return False
+        if not agent.call(HasProgram(name="rsync")):
+            return False
+        login = [*ssh.ssh_options(connection.node, connection.settings), connection.node.host]
+        # rsync hands its path to the login shell, so it gets a link with a harmless name.
+        link = agent.untyped_call("deploy.mirror.plain_path")
+        shell = " ".join("'" + word.replace("'", "''") + "'" for word in login[:-1])
+        host = f"[{login[-1]}]" if ":" in login[-1] else login[-1]
+        done = subprocess.run(
+            [
+                "rsync",
+                "-ptIK",
+                "--no-implied-dirs",
+                "-0",
+                "--files-from=-",
+                "-e",
+                shell,
+                "./",
+                f"{host}:{link}/",
+            ],
+            input=b"\0".join(os.fsencode(f"./{path}") for path in paths),
+            cwd=self.tree.root,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        return done.returncode == 0
+
+    @functools.cached_property
+    def _setup_stamp(self) -> str:
+        assert self._setup
+        command = json.dumps(self._setup.spec, ensure_ascii=False)
+        named = set(re.findall(r"\w[\w./+-]*|\.\w[\w./+-]*", command))
+        watched = [path for path in self.tree.files if path in named or _DEPENDENCY_FILES.match(path)]
+        return hashlib.sha256((command + self.tree.hash_of(watched)).encode()).hexdigest()
+
+
+def require_python(agent: AgentClient) -> None:
+    if not agent.has_python and not agent.call(HasProgram(name=agent.python)):
+        raise NodeError(missing_python(agent.python))
+
+
+def missing_python(python: str) -> str:
+    return f"there is no Python at {python}. Correct python in hosts.yaml, or build it with project.setup."
+
+
+def prepare(agent: AgentClient, sync: Sync | None) -> None:
+    """Readies a node for work: syncs it or, under --no-sync, checks what it has."""
+    if sync:
+        sync.apply(agent)
+    elif not agent.untyped_call("deploy.mirror.exists"):
+        raise NodeError(f"there is no folder {agent.workdir}. Sync first, or leave out --no-sync.")
+    else:
+        require_python(agent)
+
+
+def preparing(sync: Sync | None) -> Callable[[AgentClient], None]:
+    """For a SessionPool: prepares each login, and syncs a node only at its first."""
+    synced: set[str] = set()
+
+    def on_login(agent: AgentClient) -> None:
+        prepare(agent, None if agent.node.alias in synced else sync)
+        synced.add(agent.node.alias)
+
+    return on_login

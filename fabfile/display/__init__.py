@@ -1,1 +1,0 @@
-"""Tables, progress and reports. Only commands/ uses them."""

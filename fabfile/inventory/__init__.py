@@ -1,0 +1,1 @@
+"""hosts.yaml: nodes, their selection, and importers for other tools' lists."""

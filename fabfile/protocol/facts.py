@@ -1,0 +1,33 @@
+"""Questions about a node itself."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from .request import Request
+
+
+class NodeFacts(TypedDict):
+    busy: int
+    load: float
+    memory_mb: int | None
+    memory_free_mb: int | None
+    disk_free_mb: int
+    gpus: list[str]
+    has_python: bool
+
+
+class GetFacts(Request[NodeFacts]):
+    pass
+
+
+class CountBusySlots(Request[int]):
+    """Asking also ends whatever a killed pool or gang left behind."""
+
+
+class GetLoginAddress(Request["str | None"]):
+    """The address at which this login arrived."""
+
+
+class HasProgram(Request[bool]):
+    name: str

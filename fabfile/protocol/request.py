@@ -1,0 +1,78 @@
+"""Typed requests, which mypy checks where they are sent and where they are answered.
+
+A request is a class whose annotations are its fields, and whose parameter is the type of its reply:
+
+    class HasProgram(Request[bool]):            # in protocol/facts.py
+        name: str
+
+    @handles(HasProgram)                        # in agent/facts.py, which has the same path
+    def has_program(session: Session, name: str) -> bool: ...
+
+    agent.call(HasProgram(name="rsync"))        # on the controller
+
+Fields and replies are JSON, so they are plain values and TypedDicts. Dataclasses are avoided, because importing
+them would add a third to the agent's start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
+
+if TYPE_CHECKING:
+    from typing_extensions import Concatenate, ParamSpec, dataclass_transform
+
+    Fields = ParamSpec("Fields")
+else:
+
+    def dataclass_transform(**_):
+        return lambda kind: kind
+
+
+Reply = TypeVar("Reply")
+Frame = TypeVar("Frame")
+Session = TypeVar("Session")
+
+HANDLERS: dict[str, Callable[..., Any]] = {}
+"""By operation. It fills up as the agent imports its modules."""
+
+
+class Envelope(TypedDict):
+    """A request as it travels."""
+
+    op: str
+    args: dict[str, Any]
+
+
+@dataclass_transform(kw_only_default=True)
+class Request(Generic[Reply]):
+    if not TYPE_CHECKING:  # or mypy would let a request without fields take any
+
+        def __init__(self, **fields):
+            vars(self).update(fields)
+
+    def envelope(self) -> Envelope:
+        return {"op": operation(type(self)), "args": vars(self)}
+
+
+class StreamingRequest(Request[Reply], Generic[Reply, Frame]):
+    """The agent sends frames ahead of its reply. They must not have the keys `reply` and `error`."""
+
+
+def operation(kind: Any) -> str:
+    """The name of a request on the wire, such as `sweep.queue.Attach`."""
+    return f"{kind.__module__.rpartition('.protocol.')[2]}.{kind.__name__}"
+
+
+def handles(
+    kind: Callable[Fields, Request[Reply]],
+) -> Callable[[Callable[Concatenate[Session, Fields], Reply]], Callable[Concatenate[Session, Fields], Reply]]:
+    """Registers the function that answers a request. It takes the session, and then the request's fields."""
+
+    def register(
+        handler: Callable[Concatenate[Session, Fields], Reply],
+    ) -> Callable[Concatenate[Session, Fields], Reply]:
+        HANDLERS[operation(kind)] = handler
+        return handler
+
+    return register

@@ -1,0 +1,1 @@
+"""Requests that agent/slurm answers."""

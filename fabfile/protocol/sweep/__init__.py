@@ -1,0 +1,1 @@
+"""Requests that agent/sweep answers, and the records of a journal."""

@@ -1,0 +1,1 @@
+"""Tables, summaries and HTML pages. They return text, and print nothing."""

@@ -1,0 +1,83 @@
+"""What a sweep prints when it ends, and what `--plan` prints."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from ..runs.handle import Counts
+from ..sweep.results import finished_cells, flatten, last_lines, rows
+from ..sweep.store import Store
+from .tables import tally
+from .text import plural, printable, show_value, table
+
+_ROWS_SHOWN = 40
+_COLUMNS_SHOWN = 6
+_FAILURES_SHOWN = 3
+_WIDEST_VALUE = 40
+
+
+def results_table(store: Store, most_rows: int, most_columns: int) -> tuple[list[str], list[list[Any]]]:
+    """Each cell's name, the parameters that its name does not show, how it went, and its result."""
+    shown = list(rows(store, finished_cells(store)[:most_rows]))
+    params = [flatten(row["params"], "", {}) for row in shown]
+    results = [
+        flatten(row["result"], "" if isinstance(row["result"], dict) else "result", {}) for row in shown
+    ]
+    varying = [
+        name
+        for name in _keys(params)
+        if any(each.get(name) != params[0].get(name) for each in params)
+        and not all(f"{name}=" in row["name"] for row in shown)
+    ][:most_columns]
+    fields = _keys(results)[:most_columns]
+    body = [
+        [
+            row["name"],
+            *map(own.get, varying),
+            row["status"],
+            row["node"],
+            row["wall_s"],
+            *map(result.get, fields),
+        ]
+        for row, own, result in zip(shown, params, results, strict=True)
+    ]
+    return ["cell", *varying, "status", "node", "wall_s", *fields], body
+
+
+def _keys(mappings: list[dict[str, Any]]) -> list[str]:
+    return list({key: None for mapping in mappings for key in mapping})
+
+
+def failure_headline(row: dict[str, Any]) -> str:
+    how = "timed out" if row["status"] == "timeout" else f"failed with exit code {row['exit_code']}"
+    how = "failed" if row["exit_code"] is None else how
+    return f"{row['name']} {how} on {row['node']}" + (f" ({row['note']})" if "note" in row else "")
+
+
+def failed_cells(store: Store) -> list[int]:
+    return [number for number in finished_cells(store) if store.records.verdicts[number].status != "ok"]
+
+
+def summary(store: Store, counts: Counts) -> str:
+    headers, body = results_table(store, _ROWS_SHOWN, _COLUMNS_SHOWN)
+    blocks = [table(headers, [[row[0], *map(_shortened, row[1:])] for row in body])] if body else []
+    if (more := len(store.records.verdicts) - len(body)) > 0:
+        blocks[-1] += f"\n… and {plural(more, 'more row')}"
+    failed = failed_cells(store)
+    for number, row in zip(failed, rows(store, failed[:_FAILURES_SHOWN]), strict=False):
+        lines = "".join(f"\n  {line}" for line in last_lines(store, number, 8))
+        blocks.append(printable(failure_headline(row) + (":" + lines if lines else "")))
+    if len(failed) > _FAILURES_SHOWN:
+        blocks.append(f"{plural(len(failed) - _FAILURES_SHOWN, 'more failure')}: see logs --failed")
+    last = tally({"run": store.run.name, **asdict(counts)})
+    return "\n\n".join([*blocks, f"{last} Results: {os.path.relpath(store.run.path)}"])
+
+
+def _shortened(value: Any) -> Any:
+    text = show_value(value)
+    return text[: _WIDEST_VALUE - 1] + "…" if len(text) > _WIDEST_VALUE else value
+
+
+def plan_table(shares: list[dict[str, Any]]) -> str:
+    headers = ["node", "slots", "speed", "cells", "cost", "predicted finish"]
+    return table(headers, [list(share.values()) for share in shares])

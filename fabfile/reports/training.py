@@ -1,0 +1,32 @@
+"""The layout of a distributed job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..gang.addresses import Address
+from ..training.layout import Member, Seat
+from .text import table
+
+
+def layout_table(members: list[Member], seats: list[Seat], addresses: Mapping[str, Address]) -> str:
+    """Without `addresses`, as in a plan, their columns are left out."""
+    ranks: dict[tuple[str, str], list[int]] = {}
+    for seat in seats:
+        ranks.setdefault((seat.node, seat.role), []).append(seat.rank)
+
+    def row(alias: str) -> list[Any]:
+        own = ranks.get((alias, "worker"), [])
+        duties = ["chief"] * (alias == members[0].alias) + ["scheduler"] * ((alias, "scheduler") in ranks)
+        span = "-".join(map(str, dict.fromkeys(own[:1] + own[-1:])))
+        network = [addresses[alias].ip, addresses[alias].interface] if addresses else []
+        return [alias, *network, len(ranks.get((alias, "server"), [])), len(own), span, ", ".join(duties)]
+
+    headers = [
+        "node",
+        *(["address", "interface"] if addresses else []),
+        "servers",
+        "workers",
+        "ranks",
+        "also",
+    ]
+    return table(headers, [row(member.alias) for member in members])

@@ -1,0 +1,1 @@
+"""Who runs which cell, and when. Nothing here does any I/O."""

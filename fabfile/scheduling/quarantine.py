@@ -1,0 +1,79 @@
+"""Tells a node that fails every cell from cells that fail on every node. No I/O.
+
+When a node has failed several cells in a row, each at once, while others succeed, one of those cells is
+tried elsewhere. If it passes there, the node is at fault.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_AT_ONCE = 30.0
+_STREAK_OF_A_NEW_NODE = 3
+_STREAK_OF_A_PROVEN_NODE = 12
+_EAGER_TRIALS = 2
+
+
+@dataclass
+class _Record:
+    streak: list[int] = field(default_factory=list)
+    successes: int = 0
+    trial: int | None = None
+    failed_trials: int = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        # Each trial that clears the node doubles what the next one takes, so few cells run twice.
+        if self.successes:
+            return len(self.streak) >= _STREAK_OF_A_PROVEN_NODE << self.failed_trials
+        if self.failed_trials < _EAGER_TRIALS:
+            return len(self.streak) + self.failed_trials >= _STREAK_OF_A_NEW_NODE
+        return len(self.streak) >= _STREAK_OF_A_NEW_NODE << self.failed_trials
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._nodes: dict[str, _Record] = defaultdict(_Record)
+        self._trials: dict[int, str] = {}
+        self.guilty: set[str] = set()
+
+    def doubts(self, alias: str) -> bool:
+        record = self._nodes[alias]
+        return record.trial is not None or record.is_suspect
+
+    def is_trial(self, cell: int) -> bool:
+        return cell in self._trials
+
+    def note(self, alias: str, cell: int, ok: bool, wall: float) -> None:
+        """Takes a cell's final outcome on a node."""
+        record = self._nodes[alias]
+        record.successes += ok
+        if not ok and wall < _AT_ONCE:
+            record.streak.append(cell)
+        elif alias not in self.guilty:
+            record.streak.clear()
+        if (suspect := self._trials.pop(cell, None)) is not None:
+            accused = self._nodes[suspect]
+            accused.trial = None
+            accused.failed_trials += not ok
+            if cell in record.streak:  # it has failed on two nodes
+                record.streak.remove(cell)
+            if ok and suspect != alias and accused.streak:
+                self.guilty.add(suspect)
+
+    def take_reruns(self, can_move: Callable[[int, str], bool]) -> list[tuple[int, str]]:
+        """Failed cells to run elsewhere, each with the node that it must avoid."""
+        reruns = []
+        anyone_succeeds = any(record.successes and not record.is_suspect for record in self._nodes.values())
+        for alias, record in list(self._nodes.items()):
+            if alias in self.guilty:
+                reruns += [(cell, alias) for cell in record.streak if can_move(cell, alias)]
+                record.streak.clear()
+            elif anyone_succeeds and record.trial is None and record.is_suspect:
+                order = reversed(record.streak) if record.failed_trials % 2 else record.streak
+                record.trial = next((cell for cell in order if can_move(cell, alias)), None)
+                if record.trial is not None:
+                    record.streak.remove(record.trial)
+                    self._trials[record.trial] = alias
+                    reruns.append((record.trial, alias))
+        return reruns

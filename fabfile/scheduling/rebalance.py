@@ -1,0 +1,124 @@
+"""Which cells an idle node takes from the others. No I/O.
+
+Times are in cost per unit of speed. A cell's share of a node is one over the number of such cells that the
+node can run at once.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .cells import Cell, Needs
+from .plan import Capacity
+
+_LOOK_AHEAD_SECONDS = 0.5
+"""A node counts as idle this long before its queue runs dry, since a move takes three round trips."""
+_PATIENCE_SECONDS = 2.0
+"""How long cells wait for a node that is not ready, while another is idle."""
+
+
+@dataclass
+class Load:
+    """The cells that a node owns."""
+
+    node: Capacity
+    waiting: dict[Needs, set[int]] = field(default_factory=dict)
+    backlog: float = 0.0
+    """The cost of the waiting cells, each times its share."""
+    running: dict[int, float] = field(default_factory=dict)
+    """When each began."""
+    others: int = 0
+    """Slots that other runs hold."""
+    unready_since: float | None = None
+
+    def share(self, needs: Needs) -> float:
+        return 1 / (self.node.lanes(needs) or 1)
+
+    def enqueue(self, number: int, cell: Cell) -> None:
+        waiting = self.waiting.setdefault(cell.needs, set())
+        if number not in waiting:
+            waiting.add(number)
+            self.backlog += cell.cost * self.share(cell.needs)
+
+    def dequeue(self, number: int, cell: Cell) -> None:
+        if number in self.waiting.get(cell.needs, ()):
+            self.waiting[cell.needs].remove(number)
+            self.backlog = max(0.0, self.backlog - cell.cost * self.share(cell.needs)) if self.count else 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.waiting.values()))
+
+    def all_waiting(self) -> list[int]:
+        return [number for numbers in self.waiting.values() for number in numbers]
+
+
+class Forecast:
+    """One instant's view of when nodes will be free."""
+
+    def __init__(self, cells: Sequence[Cell], seconds_per_cost: float | None, now: float) -> None:
+        self._cells = cells
+        self._scale = seconds_per_cost
+        self._now = now
+
+    def remaining(self, load: Load, number: int) -> float:
+        expected = self._cells[number].cost / load.node.speed
+        elapsed = (self._now - load.running[number]) / self._scale if self._scale else 0
+        # The longer a cell has overrun, the longer it is likely to go on.
+        return max(expected - elapsed, 0.1 * elapsed, elapsed - expected)
+
+    def finish(self, load: Load) -> float:
+        """When it would be through, if its work could be spread evenly over its slots."""
+        running = sum(self.remaining(load, n) * load.share(self._cells[n].needs) for n in load.running)
+        usable = max(load.node.slots - load.others, load.node.slots / 2) / load.node.slots
+        return (running + load.backlog / load.node.speed) / usable
+
+    def _room(self, load: Load) -> float:
+        """The share of the node that nothing runs on."""
+        taken = sum(load.share(self._cells[number].needs) for number in load.running)
+        return 1 + 1e-9 - taken - load.others / load.node.slots
+
+    def _next_start(self, load: Load, needs: Needs) -> float:
+        if load.unready_since is not None:
+            waited = self._now - load.unready_since
+            return math.inf if waited > _PATIENCE_SECONDS else 0
+        if self._room(load) >= load.share(needs):
+            return 0
+        return min((self.remaining(load, number) for number in load.running), default=math.inf)
+
+    def moves_to(self, taker: Load, others: Iterable[Load]) -> Iterator[int]:
+        """Cells that would end sooner on `taker`, costliest first. The caller moves each as it comes."""
+        room = self._room(taker) - sum(
+            len(cells) * taker.share(needs) for needs, cells in taker.waiting.items()
+        )
+        runs_dry = self._scale is not None and self.finish(taker) * self._scale < _LOOK_AHEAD_SECONDS
+        if room < 1 / taker.node.slots and not (runs_dry and taker.running):
+            return
+        offers = [
+            (self._cells[number].cost, -number, giver)
+            for giver in others
+            for needs, numbers in giver.waiting.items()
+            if taker.node.lanes(needs)
+            for number in numbers
+        ]
+        offers.sort(key=lambda offer: offer[:2], reverse=True)
+        finishes = {id(load): self.finish(load) for load in {id(o[2]): o[2] for o in offers}.values()}
+        mine = self.finish(taker)
+        # Beyond filling its idle slots it goes only halfway, as speeds may yet prove different.
+        enough = mine + (max(finishes.values(), default=0) - mine) / 4
+        for cost, negated, giver in offers:
+            needs = self._cells[-negated].needs
+            here, there = cost / taker.node.speed, cost / giver.node.speed
+            added, relieved = here * taker.share(needs), there * giver.share(needs)
+            if room >= taker.share(needs):
+                start = self._next_start(giver, needs)
+                worth_it = here < max(finishes[id(giver)], start + there) or (start > 0 and not cost)
+            elif mine >= enough and room < 1 / taker.node.slots:
+                return
+            else:
+                worth_it = mine + here < finishes[id(giver)] - relieved and mine < enough
+            if worth_it:
+                yield -negated
+                room -= taker.share(needs)
+                mine += added
+                finishes[id(giver)] -= relieved

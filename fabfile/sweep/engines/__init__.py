@@ -1,0 +1,1 @@
+"""What runs a sweep's cells: pools over SSH, Slurm or Dask."""

@@ -1,0 +1,99 @@
+"""What a sweep asks of the thing that runs its cells."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from ...deploy.sync import Sync
+from ...errors import Say
+from ...inventory.inventory import Inventory
+from ...transport.agent_client import AgentClient
+from ..files import SweepFile
+from ..store import Store
+
+ENGINES = {
+    "ssh": (".ssh.engine", "PoolEngine"),
+    "slurm": (".slurm", "SlurmEngine"),
+    "dask": (".dask.engine", "DaskEngine"),
+}
+
+
+@dataclass
+class NodeProgress:
+    alias: str
+    state: str
+    running: int
+    slots: int
+    waiting: int
+    done: int
+
+
+@dataclass
+class Progress:
+    running: int
+    seconds_left: float | None = None
+    nodes: list[NodeProgress] = field(default_factory=list)
+
+
+Tick = Callable[[Progress], None]
+"""An engine calls it a few times a second while it drives a run."""
+
+LogPiece = tuple[int, str, bytes]
+"""A cell's number, an attempt's id, and some of that attempt's log."""
+
+
+class Engine(ABC):
+    """`settings` are kept with the run, so that later tasks find it again. Failures are returned by node."""
+
+    needs_archive = False
+    """Whether it ships the run's archive of the code, however large, in place of syncing."""
+
+    def __init__(self, inventory: Inventory, settings: dict[str, Any], say: Say) -> None:
+        self.inventory = inventory
+        self.settings = settings
+        self.say = say
+        self.took_all = True
+        """After `drive`: whether every open cell had somewhere to run."""
+        self.running = 0
+        self.uncollected: list[list[Any]] = []
+        """With `running`, what the probes have found: cell, round and status of each ending."""
+
+    @abstractmethod
+    def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
+        """Refuses what it cannot do, before a run is made. It may add to `settings`."""
+
+    @abstractmethod
+    def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
+        """Gets the open cells running and collects them, until none is left or none can run.
+
+        It may be called again after a crash at any point. `sync` is the code that the round began with, if
+        this controller began it. With `detach` it returns once the cells go on without us.
+        """
+
+    @abstractmethod
+    def stop(self, store: Store) -> dict[str, str]:
+        """Ends the run's cells. It writes nothing here, so it works beside an attached controller."""
+
+    @abstractmethod
+    def collect(self, store: Store) -> dict[str, str]: ...
+
+    @abstractmethod
+    def clean(self, store: Store, force: bool) -> dict[str, str]: ...
+
+    @abstractmethod
+    def live_logs(self, store: Store, cell: int | None, most: int | None, follow: bool) -> Iterator[LogPiece]:
+        """The logs of running attempts, at `most` so many bytes back, and with `follow` all that comes after."""
+
+    def probe_node(self, store: Store, agent: AgentClient) -> None:  # noqa: B027
+        """For `status`, which is logged in to that node anyway."""
+
+    def probe_scheduler(self, store: Store) -> None:  # noqa: B027
+        pass
+
+
+def make_engine(inventory: Inventory, settings: dict[str, Any], say: Say) -> Engine:
+    module, name = ENGINES[settings["name"]]
+    engine: Engine = getattr(import_module(module, __package__), name)(inventory, settings, say)
+    return engine

@@ -1,0 +1,126 @@
+"""A Dask cluster on the nodes, for as long as one sweep needs it."""
+
+import contextlib
+import importlib.metadata
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ....config.placeholders import Command
+from ....deploy.sync import Sync, preparing
+from ....errors import FleetError, NodeError, Say
+from ....gang.addresses import find_addresses
+from ....gang.gang import Gang
+from ....gang.process import Process
+from ....inventory.inventory import Inventory
+from ....inventory.node import Node
+from ....protocol.facts import GetLoginAddress
+from ....protocol.sweep.dask_worker import NODE_VARIABLE
+from ....transport.group import in_parallel
+from ....transport.sessions import SessionPool
+
+_LISTENING = re.compile("^listening at tls://")
+
+# An open scheduler runs anyone's code, so everything speaks TLS, and the web pages stay on loopback, empty.
+_LAUNCHER = """
+import asyncio, json, os, sys
+given = json.loads(os.environ.pop("FABFLEET_DASK"))
+try:
+    import dask, distributed
+except ImportError:
+    sys.exit(f"Dask is missing there. Install it: {sys.executable} -m pip install distributed=={given['version']}")
+dask.config.set({"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": [],
+                 "distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False})
+pem = {f"tls_{role}_{part}": given[part] for role in ("scheduler", "worker", "client") for part in ("cert", "key")}
+security = distributed.Security(require_encryption=True, tls_ca_file=given["cert"], **pem)
+async def serve():
+    kind = distributed.Nanny if "scheduler_ip" in given["options"] else distributed.Scheduler
+    shared = {"protocol": "tls", "security": security, "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    async with kind(**given["options"], **shared) as server:
+        os.write(1, f"listening at {server.address}\\n".encode())  # in one piece
+        await server.finished()
+asyncio.run(serve())
+"""
+
+
+class OwnCluster:
+    def __init__(self, inventory: Inventory, nodes: list[Node], sync: Sync | None, say: Say) -> None:
+        import distributed
+
+        self.security = distributed.Security.temporary()  # type: ignore[no-untyped-call]
+        self.failures: dict[str, str] = {}
+        self.sizes: dict[str, int] = {}
+        """The slots of each node whose worker runs."""
+        self._sessions = SessionPool(nodes, inventory.ssh, preparing(sync))
+        self.nodes = self._sessions.nodes
+        self._say = say
+        self._gangs: dict[str, Gang] = {}
+        pem = {"cert": self.security.tls_ca_file, "key": self.security.tls_worker_key}
+        self._given = {"version": importlib.metadata.version("distributed"), **pem}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[str]:
+        """Yields the scheduler's address. Each node is a gang of its own, so that losing one ends no other."""
+        with self._sessions as sessions:
+            try:
+                for alias, failure in sessions.log_in().items():
+                    self._fail(alias, failure)
+                aliases = [alias for alias in sessions.nodes if alias in sessions.agents]
+                if not aliases:
+                    raise FleetError("no node could be reached")
+                ips = {alias: address.ip for alias, address in find_addresses(sessions, aliases).items()}
+                chief = aliases[0]
+                if ips[chief] == "127.0.0.1" and not sessions.nodes[chief].local:  # we must reach it too
+                    ips = dict.fromkeys(ips, sessions.call(chief, GetLoginAddress()) or ips[chief])
+                address = self._start(chief, "scheduler", {"host": ips[chief], "port": 0}, {})
+                for alias, outcome in in_parallel(aliases, lambda a: self._start_worker(a, ips[a], address)):
+                    if isinstance(outcome, NodeError):
+                        self._fail(alias, str(outcome))
+                yield address
+            finally:
+                in_parallel(list(self._gangs.values()), Gang.end)
+
+    def _start_worker(self, alias: str, ip: str, scheduler: str) -> None:
+        agent, node = self._sessions.agents[alias], self._sessions.nodes[alias]
+        options = {
+            "scheduler_ip": scheduler,
+            "host": ip,
+            "name": alias,
+            "nthreads": agent.slots,
+            "memory_limit": 0,
+        }
+        options["resources"] = {"slots": agent.slots, "gpus": len(node.gpus)}
+        options["local_directory"] = f"{agent.workdir}/.fabfleet/dask"
+        self._start(
+            alias,
+            "worker",
+            options,
+            {NODE_VARIABLE: json.dumps({"gpus": node.gpus, "workdir": agent.workdir})},
+        )
+        self.sizes[alias] = agent.slots
+
+    def _start(self, alias: str, role: str, options: dict[str, Any], env: dict[str, str]) -> str:
+        if alias not in self._gangs:
+            self._gangs[alias] = Gang(self._sessions, [alias], grace=5).__enter__()
+        gang = self._gangs[alias]
+        env = env | {"FABFLEET_DASK": json.dumps(self._given | {"options": options})}
+        # Isolated from the current folder, where a project's own files could shadow Dask's imports.
+        command = Command({"argv": [["", "python", ""], ["-c"], ["import sys; del sys.path[0]" + _LAUNCHER]]})
+        process = Process(alias, role, None, command, env=env, ready=_LISTENING, service=True)
+        gang.start([process])
+        if not gang.wait_ready():
+            prefix = f"{alias}: " if role == "scheduler" else ""
+            raise NodeError(f"{prefix}Dask's {role} did not start: {gang.failure}")
+        return gang.progress[process].last_stdout.split()[-1]
+
+    def check(self) -> None:
+        """Names the nodes that have been lost since."""
+        for alias, gang in self._gangs.items():
+            if gang.failure and alias not in self.failures:
+                self._fail(alias, str(gang.failure))
+
+    def _fail(self, alias: str, failure: str) -> None:
+        self.failures[alias] = failure
+        self.sizes.pop(alias, None)
+        self._say(f"{alias}: {failure}")

@@ -1,0 +1,138 @@
+"""The Dask engine. Its tasks live only as long as the controller is attached."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from ....common.files import read_chunks, read_json
+from ....deploy.sync import Sync
+from ....errors import FleetError, InputError
+from ....protocol.sweep.delivery import LOG_NAME
+from ....scheduling.cells import Needs
+from ...files import SweepFile
+from ...store import Store
+from .. import journals
+from ..base import Engine, LogPiece, Tick
+from ..ssh.capacity import capacity, refuse_misfits
+from .client import LIVE_FILE, Feeder, Placement
+
+
+class DaskEngine(Engine):
+    needs_archive = True
+
+    def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
+        address = self.settings.get("scheduler")
+        if not all(importlib.util.find_spec(name) for name in ("distributed", "cryptography")):
+            raise InputError('Dask is not installed here. In a clone of fabfleet, run: pip install ".[dask]"')
+        if detach:
+            raise InputError(
+                "--detach does not go with --engine dask: Dask drops the tasks of a client that leaves"
+            )
+        if no_sync:
+            raise InputError("--no-sync does not go with --engine dask: the code goes out with the tasks")
+        if not address:
+            return refuse_misfits(files, self.inventory.chosen(self.settings))
+        if self.settings.get("nodes"):
+            raise InputError("--nodes does not go with --scheduler: that cluster has its own workers")
+        for file in files:
+            for key in ("gpus", "tags"):
+                if any(getattr(cell.needs, key) for cell in file.cells):
+                    raise file.keys[key].error(
+                        "is not known of the workers behind --scheduler. Leave it out."
+                    )
+        return None
+
+    def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
+        if not store.open_cells():
+            return {}
+        if not store.code_archive.exists():
+            raise FleetError(f"the run's copy of the code has gone. Use: resume --run {store.run.name}")
+        if address := self.settings.get("scheduler"):
+            with self._client(address, None) as client:
+                if not client.nthreads():
+                    self.say("The cluster has no worker yet. Waiting for one.")
+                Feeder(client, store, self.inventory.project.env, lambda _: {}, self.say).run(tick)
+            return {}
+        from .cluster import OwnCluster
+
+        nodes = self.inventory.chosen(self.settings)
+        cluster = OwnCluster(self.inventory, nodes, sync, self.say)
+        with cluster.running() as address, self._client(address, cluster.security) as client:
+            Feeder(client, store, {}, _placement(store, cluster), self.say).run(tick)
+        return cluster.failures
+
+    @contextlib.contextmanager
+    def _client(self, address: str, security: Any) -> Iterator[Any]:
+        import distributed
+
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", "Sending large graph")
+        client_type: Any = distributed.Client
+        try:
+            timeout = self.inventory.ssh.connect_timeout
+            client = client_type(address, security=security, timeout=timeout, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise FleetError(f"cannot reach Dask's scheduler at {address}: {error}") from None
+        with client:
+            yield client
+
+    def _live(self, store: Store) -> dict[str, list[Any]]:
+        live: dict[str, list[Any]] = read_json(str(store.run.state / LIVE_FILE), {})
+        return live if store.run.has_controller else {}
+
+    def stop(self, store: Store) -> dict[str, str]:
+        """The attached controller sees the run's mark and ends the cells. Without one, none is running."""
+        return {}
+
+    def collect(self, store: Store) -> dict[str, str]:
+        """Results are collected as they come, and nothing stays on the workers."""
+        return {}
+
+    def clean(self, store: Store, force: bool) -> dict[str, str]:
+        return {}
+
+    def probe_scheduler(self, store: Store) -> None:
+        self.running = len(self._live(store))
+
+    def live_logs(self, store: Store, cell: int | None, most: int | None, follow: bool) -> Iterator[LogPiece]:
+        shown: dict[str, tuple[int, int]] = {}
+
+        def read() -> tuple[list[LogPiece], bool]:
+            goes_on, live = store.run.has_controller, self._live(store)
+            pieces: list[LogPiece] = []
+            for attempt, (number, size, tail) in live.items():
+                if cell in (None, number) and size > (seen := shown.get(attempt, (0, 0))[1]):
+                    pieces.append((number, attempt, tail.encode("latin-1")[seen - size :]))
+                    shown[attempt] = number, size
+            fresh = Store(store.run)
+            for attempt in shown.keys() - live.keys():
+                number, seen = shown[attempt]
+                verdict, log = fresh.records.verdicts.get(number), store.cell_folder(number) / LOG_NAME
+                if verdict and verdict.id == attempt:
+                    pieces += [(number, attempt, chunk) for chunk in read_chunks(str(log), seen)]
+                if verdict:
+                    del shown[attempt]
+                    goes_on = goes_on and cell is None
+            return pieces, goes_on
+
+        return journals.follow_logs(read, follow)
+
+
+def _placement(store: Store, cluster: Any) -> Placement:
+    is_plain = all(cell.needs == Needs() for cell in store.cells)
+
+    @functools.cache
+    def restrictions(needs: Needs, sizes: tuple[tuple[str, int], ...]) -> dict[str, Any] | None:
+        fitting = [alias for alias, slots in sizes if capacity(cluster.nodes[alias], slots).lanes(needs)]
+        resources = {"slots": needs.slots} | ({"gpus": needs.gpus} if needs.gpus else {})
+        return None if not fitting else {} if is_plain else {"workers": fitting, "resources": resources}
+
+    def place(number: int) -> dict[str, Any] | None:
+        cluster.check()
+        return restrictions(store.cells[number].needs, tuple(cluster.sizes.items()))
+
+    return place

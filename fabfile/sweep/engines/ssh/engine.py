@@ -1,0 +1,118 @@
+"""The ssh engine."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ....deploy.sync import Sync
+from ....scheduling.plan import plan, predicted_finish
+from ....transport.agent_client import AgentClient
+from ....transport.group import failures, successes
+from ....transport.sessions import SessionPool
+from ...collector import Collector
+from ...files import SweepFile
+from ...outputs import Outputs
+from ...store import Store
+from .. import journals
+from ..base import Engine, LogPiece, Tick
+from .capacity import capacity, refuse_misfits, starting_pace, write_assignment
+
+
+class PoolEngine(Engine):
+    """run.json's `unsettled` lists the nodes that may still have cells to run or results to collect."""
+
+    def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
+        refuse_misfits(files, self.inventory.chosen(self.settings))
+
+    def plan(self, store: Store) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The assignment, and a summary of each node's share. Contacts no node."""
+        nodes = self.inventory.chosen(self.settings)
+        pace = starting_pace(self.inventory, nodes)
+        widest = max(cell.needs.slots for cell in store.cells)
+        sizes = [capacity(node, widest, pace.speed(node.alias)) for node in nodes]
+        if unknown := [node.alias for node in nodes if node.slots is None]:
+            self.say(
+                f"{', '.join(unknown)}: slots: auto counts as {widest} here, since no node is contacted."
+            )
+        shares = plan(store.cells, range(len(store.cells)), sizes)
+        summary = [
+            {"node": size.alias, "slots": size.slots, "speed": size.speed, "cells": len(share)}
+            | {
+                "cost": sum(store.cells[n].cost for n in share),
+                "finish": predicted_finish(store.cells, share, size),
+            }
+            for size, share in zip(sizes, shares.values(), strict=True)
+        ]
+        return write_assignment(store, sizes, shares), summary
+
+    def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
+        from .controller import Controller
+
+        dispatch = Controller(store, self.inventory, sync, self.say)
+        failed = dispatch.run(tick, detach=detach)
+        self.took_all = None not in dispatch.board.custody.owner.values()
+        self.running = sum(len(seat.load.running) for seat in dispatch.board.seats.values())
+        return failed
+
+    def _sessions(self, store: Store, *, everyone: bool = False) -> SessionPool:
+        unsettled = store.run.info.get("unsettled", ())
+        nodes = [node for node in store.run.nodes(self.inventory) if everyone or node.alias in unsettled]
+        return SessionPool(nodes, self.inventory.ssh)
+
+    def stop(self, store: Store) -> dict[str, str]:
+        def stop_there(agent: AgentClient) -> None:
+            agent.untyped_call(
+                "sweep.queue.stop", folder=store.remote_folder(agent.node.alias), round=store.round
+            )
+
+        return failures(self._sessions(store).each(stop_there, keep=False))
+
+    def collect(self, store: Store) -> dict[str, str]:
+        outputs = Outputs(store.run, self.say)
+
+        def fetch(agent: AgentClient) -> dict[str, Any]:
+            alias = agent.node.alias
+            with store.lock:
+                known = {"cursor": store.cursors.get(alias, {}).get(""), "outputs": outputs.known(alias)}
+            collector = Collector(store, outputs, alias, agent.receive)
+            left: dict[str, Any] = agent.untyped_stream(
+                "sweep.queue.collect", {"folder": store.remote_folder(alias), **known}, on_frame=collector
+            )
+            return left
+
+        outcomes = self._sessions(store).each(fetch, keep=False)
+        for alias, left in successes(outcomes).items():
+            self.running += left["running"]
+            if left["has_work"] and not left["has_pool"]:
+                self.say(f"{alias}: cells are queued there, but its pool has ended. watch starts it again.")
+        settled = {alias for alias, left in successes(outcomes).items() if not left["has_work"]}
+        if settled:
+            store.run.update(unsettled=sorted(set(store.run.info["unsettled"]) - settled))
+        return failures(outcomes)
+
+    def clean(self, store: Store, force: bool) -> dict[str, str]:
+        outputs = Outputs(store.run, self.say)
+        sessions = self._sessions(store, everyone=True)
+        return failures(
+            sessions.each(
+                lambda there: journals.clean(store, outputs, there, there.node.alias, force), keep=False
+            )
+        )
+
+    def probe_node(self, store: Store, agent: AgentClient) -> None:
+        journals.probe(self, store, agent, agent.node.alias)
+
+    def live_logs(self, store: Store, cell: int | None, most: int | None, follow: bool) -> Iterator[LogPiece]:
+        with self._sessions(store) as sessions:
+            aliases = list(sessions.nodes)
+
+            def read() -> tuple[list[LogPiece], bool]:
+                outcomes = sessions.each(
+                    lambda agent: journals.read_logs(store, agent, agent.node.alias, cell, most), aliases
+                )
+                for alias, failure in failures(outcomes).items():
+                    self.say(f"{alias}: {failure}")
+                    aliases.remove(alias)
+                answers = successes(outcomes).values()
+                return [piece for pieces, _ in answers for piece in pieces], any(more for _, more in answers)
+
+            yield from journals.follow_logs(read, follow)

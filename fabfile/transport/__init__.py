@@ -1,0 +1,1 @@
+"""Fabric connections and groups over OpenSSH, logins, and the agent's client."""

@@ -1,0 +1,128 @@
+"""The one way to reach the agents of several nodes, and to hold their logins between requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from ..errors import FleetError, NodeError, UnreachableError
+from ..inventory.inventory import SshSettings
+from ..inventory.names import fold_reasons
+from ..inventory.node import Node
+from ..protocol.request import Reply, Request
+from .agent_client import AgentClient
+from .group import NodeGroup, failures
+
+T = TypeVar("T")
+
+_ANSWER_SECONDS = 60
+
+
+class SessionPool:
+    """A node serves one request at a time. Threads may work side by side on different nodes."""
+
+    def __init__(
+        self, nodes: Iterable[Node], ssh: SshSettings, on_login: Callable[[AgentClient], None] | None = None
+    ) -> None:
+        """Contacts no node yet. `on_login` readies each new login, and may refuse it with a NodeError."""
+        self._connections = {each.node.alias: each for each in NodeGroup(nodes, ssh)}
+        self._ssh = ssh
+        self._on_login = on_login
+        self.nodes: dict[str, Node] = {alias: each.node for alias, each in self._connections.items()}
+        self.agents: dict[str, AgentClient] = {}
+        """The logins that are open."""
+        self.silence = 3 * ssh.connect_timeout
+        """After this long without a word, each side takes the other for gone."""
+
+    def __enter__(self) -> SessionPool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for agent in list(self.agents.values()):
+            agent.channel.hang_up()
+        for alias in list(self.agents):
+            self.drop(alias)
+
+    def add(self, node: Node, ssh: SshSettings | None = None) -> None:
+        """Adds a node, or changes how its next login is made."""
+        (self._connections[node.alias],) = NodeGroup([node], ssh or self._ssh)
+        self.nodes[node.alias] = node
+
+    def agent(self, alias: str) -> AgentClient:
+        """The node's open login, or a new one."""
+        if not (agent := self.agents.get(alias)):
+            agent = AgentClient(self._connections[alias])
+            try:
+                if self._on_login:
+                    self._on_login(agent)
+            except BaseException:
+                agent.close()
+                raise
+            self.agents[alias] = agent
+        return agent
+
+    def drop(self, alias: str, timeout: float = 5) -> None:
+        """Closes a login. The node's next use opens another."""
+        if agent := self.agents.pop(alias, None):
+            agent.channel.close(timeout)
+
+    def use(self, alias: str, work: Callable[[AgentClient], T]) -> T:
+        """Does `work` on one node. A login that was lost is forgotten, so the next use opens another."""
+        try:
+            return work(self.agent(alias))
+        except UnreachableError:
+            self.drop(alias, 0)
+            raise
+
+    def call(self, alias: str, request: Request[Reply]) -> Reply:
+        return self.use(alias, lambda agent: agent.call(request, timeout=_ANSWER_SECONDS))
+
+    def untyped_call(self, alias: str, op: str, /, **args: Any) -> Any:
+        return self.use(alias, lambda agent: agent.untyped_stream(op, args, timeout=_ANSWER_SECONDS))
+
+    def each(
+        self, work: Callable[[AgentClient], T], aliases: Iterable[str] | None = None, *, keep: bool = True
+    ) -> dict[str, T | NodeError]:
+        """Does `work` on those nodes, or all, at once. By alias, what it returned or how that node failed.
+
+        Without `keep` each login closes when its work is done, so that thousands of nodes need few files.
+        """
+
+        def visit(alias: str) -> T:
+            try:
+                return self.use(alias, work)
+            finally:
+                if not keep:
+                    self.drop(alias)
+
+        group = NodeGroup((), self._ssh)
+        group.extend(
+            self._connections[alias] for alias in dict.fromkeys(self.nodes if aliases is None else aliases)
+        )
+        return group.each(lambda connection: visit(connection.node.alias))
+
+    def log_in(self, aliases: Iterable[str] | None = None) -> dict[str, str]:
+        """Logs in to those nodes, or all, that have no open login. Returns why it failed, by alias."""
+        missing = [
+            alias for alias in (self.nodes if aliases is None else aliases) if alias not in self.agents
+        ]
+        return failures(self.each(lambda _: None, missing))
+
+    def require(self, aliases: Iterable[str] | None = None) -> None:
+        """As `log_in`, but a failure is raised."""
+        if errors := self.log_in(aliases):
+            raise node_failures(errors)
+
+
+def visit_once(
+    nodes: Iterable[Node], ssh: SshSettings, work: Callable[[AgentClient], T]
+) -> dict[str, T | NodeError]:
+    """Logs in to each node, does `work` there, and logs out."""
+    return SessionPool(nodes, ssh).each(work, keep=False)
+
+
+def node_failures(errors: dict[str, str]) -> FleetError:
+    return NodeError("\n".join(fold_reasons(errors)))

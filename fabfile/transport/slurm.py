@@ -1,0 +1,128 @@
+"""Runs Slurm's programs, on this machine or on a login node."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..errors import FleetError, InputError
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..protocol.facts import HasProgram
+from .agent_client import AgentClient
+from .connection import NodeConnection
+
+_PATIENCE = 300
+_IDS_A_CALL = 500
+_ENDED = frozenset(
+    {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
+    | {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "SPECIAL_EXIT", "TIMEOUT"}
+)
+
+
+class SlurmError(FleetError):
+    """One of Slurm's programs failed. The text is its own."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job, or one task of an array."""
+
+    id: str
+    """The array's id, for a task of one."""
+    task: int | None
+    state: str
+    nodes: str
+    reason: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+class Slurm:
+    """One request at a time. `agent` is on the machine that submits, and serves other operations too."""
+
+    def __init__(self, inventory: Inventory, login: Node | None) -> None:
+        project = inventory.project
+        self.login = login
+        # Without a login node the workdir is the project itself, so there is nothing to sync.
+        here = Node(
+            "localhost", "localhost", str(project.root), python=sys.executable, env=project.env, local=True
+        )
+        try:
+            self.agent = AgentClient(NodeConnection(login or here, inventory.ssh))
+        except FleetError as error:
+            raise type(error)(f"{(login or here).alias}: {error}") from None
+        self.python = self.agent.python if login else project.local_python
+        """What `{python}` means in a job."""
+
+    def __enter__(self) -> Slurm:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.agent.close()
+
+    def require(self, *programs: str) -> None:
+        missing = [name for name in programs if not self.agent.call(HasProgram(name=name))]
+        if not missing:
+            return
+        what = f"Slurm's {', '.join(missing)} {'is' if len(missing) == 1 else 'are'} not on the PATH"
+        if self.login:
+            raise InputError(
+                f"{what} of {self.login.alias}. If a login script adds Slurm there, "
+                "set PATH under that node's env in hosts.yaml."
+            )
+        raise InputError(
+            f"{what} of this machine. Run this where Slurm is installed, "
+            "or name a login node in hosts.yaml: slurm: {login: ALIAS}"
+        )
+
+    def run(self, *argv: str, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+        """Its stdout. It runs in the workdir if that exists, with the node's `env` and this one on top."""
+        arguments = {"argv": argv, "stdin": stdin, "env": dict(env or {}), "patience": _PATIENCE}
+        done = self.agent.untyped_stream("slurm.commands.run", arguments, timeout=_PATIENCE + 30)
+        if done is None:
+            self.require(argv[0])
+            raise SlurmError(f"{argv[0]} could not be started")
+        if done["status"]:
+            words = done["stderr"].strip() or done["stdout"].strip() or f"exit status {done['status']}"
+            raise SlurmError(words if words.startswith(argv[0]) else f"{argv[0]}: {words}")
+        return str(done["stdout"])
+
+    def submit(self, script: str, options: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+        """The new job's id."""
+        answer = self.run("sbatch", *options, "--parsable", stdin=script, env=env)
+        # A site's submit filter may print lines of its own.
+        ids = re.findall(r"^(\d+)(?:;\S+)?$", answer, re.M)
+        if not ids:
+            raise SlurmError(f"sbatch gave no job id: {answer.strip()}")
+        return str(ids[-1])
+
+    def jobs(self, name: str) -> list[Job]:
+        """This user's jobs of that name, a row for each array task. Slurm forgets ended ones in minutes."""
+        listing = self.agent.untyped_stream("slurm.commands.jobs", {"name": name}, timeout=_PATIENCE + 30)
+        if "error" in listing:
+            raise SlurmError(listing["error"])
+        return [Job(**job) for job in listing["jobs"]]
+
+    def cancel(self, ids: Iterable[str]) -> None:
+        """Jobs, whole arrays, or tasks as `ID_TASK`. One that has ended already is no error."""
+        ids = list(ids)
+        for start in range(0, len(ids), _IDS_A_CALL):
+            self.run("scancel", "--quiet", *ids[start : start + _IDS_A_CALL])
+
+    def config(self) -> dict[str, str]:
+        """The site's settings, such as MaxArraySize, MaxJobCount and SchedulerParameters."""
+        return dict(re.findall(r"^(\w+) *= (.*?) *$", self.run("scontrol", "show", "config"), re.M))
+
+    def max_array_size(self) -> int:
+        """How many tasks an array may have, with indices from 0. It is 0 where arrays are switched off."""
+        config = self.config()
+        tasks = re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
+        return min(map(int, [config.get("MaxArraySize", "1001"), *tasks]))
