@@ -1,0 +1,45 @@
+"""Every test in this folder runs once for each release, against the code that git has for it."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support.fleet import REPOSITORY
+from support.waiting import lacking, need
+
+# Each release adds a line: its version, its commit, and the module that holds its `main`.
+RELEASES = [
+    ("0.1.0", "00eed975eab7b12eecd30f17db35e473423d8c0a", "fabfleet.program"),
+]
+
+
+class Release:
+    """`fleet.run("status", program=release.program)` runs the released program in place of today's."""
+
+    def __init__(self, version, tree, module):
+        self.version = version
+        self.tree = tree
+        """The release's whole repository, with its docs and examples."""
+        self.program = self.python(f"from {module} import main; main()")
+
+    def python(self, code):
+        """A command that runs `code` where `import fabfleet` gives this release."""
+        return [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(self.tree)!r})\n{code}"]
+
+
+@pytest.fixture(scope="session", params=RELEASES, ids=lambda release: release[0])
+def release(request, tmp_path_factory):
+    version, commit, module = request.param
+    git = [need("git"), "-C", REPOSITORY]
+    if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
+        lacking(f"the commit of release {version} (git fetch --unshallow)")
+    tree = tmp_path_factory.mktemp("release")
+    archive = subprocess.check_output([*git, "archive", commit])
+    subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    (tree / "fabfleet").symlink_to("fabfile")  # the name that it is installed under
+    found = Release(version, tree, module)
+    # Today's code is installed under the same name, and must not answer in its place.
+    ask = found.python("import fabfleet; print(fabfleet.__file__, fabfleet.__version__)")
+    assert subprocess.check_output(ask, text=True) == f"{tree}/fabfleet/__init__.py {version}\n"
+    return found
