@@ -102,7 +102,7 @@ def clean(flags: Flags) -> int:
         if every
         else [flags.existing_run()]
     )
-    errors = {run.name: open_handle(run, flags.inventory).clean("force" in flags) for run in chosen}
+    errors = {run.name: open_handle(run, flags.inventory).clean("force" in flags).failures for run in chosen}
     lines = [
         f"{name}: removed from the nodes. Its folder here is kept." for name in errors if not errors[name]
     ]

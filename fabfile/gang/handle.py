@@ -14,7 +14,7 @@ from ..common.files import read_chunks
 from ..errors import InputError, NodeError, Say, suggest
 from ..inventory.inventory import Inventory
 from ..runs.folder import RunBusyError, RunFolder
-from ..runs.handle import Counts, RunHandle
+from ..runs.handle import Cleaned, Counts, RunHandle
 from ..transport.agent_client import AgentClient
 from ..transport.connection import NodeConnection
 from ..transport.group import NodeGroup, failures
@@ -93,14 +93,17 @@ class GangHandle(RunHandle):
         with self._logged_in():
             return self._visit(lambda agent: self._collect(agent, "stop"))
 
-    def clean(self, force: bool) -> dict[str, str]:
+    def clean(self, force: bool, dry_run: bool = False) -> Cleaned:
         def clean_node(agent: AgentClient) -> None:
-            if self._collect(agent, "stop" if force else "report")["ending"] is None:
+            if self._collect(agent, "stop" if force and not dry_run else "report")["ending"] is None and not (
+                force and dry_run
+            ):
                 raise NodeError(f"{self.run.name} still runs there. Stop it first, or give --force.")
-            agent.untyped_call("gang.record.remove", run=self.run.id, workdir=agent.node.workdir)
+            if not dry_run:
+                agent.untyped_call("gang.record.remove", run=self.run.id, workdir=agent.node.workdir)
 
         with self._logged_in():
-            return self._visit(clean_node)
+            return Cleaned(failures=self._visit(clean_node))
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
         """Fetches what is new first. Of a node that is down it shows what was fetched before."""

@@ -1,7 +1,7 @@
 """What `status`, `runs`, `collect`, `logs`, `stop` and `clean` ask of a run, whatever its kind."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import Say
 from ..inventory.inventory import Inventory
@@ -16,6 +16,15 @@ class Counts:
     failed: int = 0
     running: int = 0
     queued: int = 0
+
+
+@dataclass
+class Cleaned:
+    """What `clean` did on each node, by alias."""
+
+    freed: dict[str, int] = field(default_factory=dict)
+    """The bytes that it freed, or would free in a dry run."""
+    failures: dict[str, str] = field(default_factory=dict)
 
 
 class RunHandle:
@@ -42,8 +51,9 @@ class RunHandle:
     def stop(self) -> dict[str, str]:
         return {}
 
-    def clean(self, force: bool) -> dict[str, str]:
-        return {}
+    def clean(self, force: bool, dry_run: bool = False) -> Cleaned:
+        """A dry run refuses whatever the real one would refuse, and removes nothing."""
+        return Cleaned()
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
         """Pieces of logs, each with the name of the cell or process that wrote it."""

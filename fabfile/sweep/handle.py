@@ -9,7 +9,7 @@ from ..errors import InputError, Say, suggest
 from ..inventory.inventory import Inventory
 from ..protocol.sweep.delivery import LOG_NAME
 from ..runs.folder import RunBusyError, RunFolder
-from ..runs.handle import Counts, RunHandle
+from ..runs.handle import Cleaned, Counts, RunHandle
 from ..transport.agent_client import AgentClient
 from .control import close_books
 from .engines.base import make_engine
@@ -66,15 +66,19 @@ class SweepHandle(RunHandle):
             failures = self._collect(30, failures)
         return failures
 
-    def clean(self, force: bool) -> dict[str, str]:
+    def clean(self, force: bool, dry_run: bool = False) -> Cleaned:
+        total = Cleaned()
         with self.run.controlled():
             self.store = Store(self.run)
-            os.sync()  # the nodes' copies are all that stands between a power cut here and a lost result
+            if not dry_run:
+                os.sync()  # once the nodes' copies are gone, a power cut here would lose results
             used = {each["engine"]["name"]: each["engine"] for each in self.run.info.get("rounds", ())}
-            engines = (make_engine(self.inventory, settings, self.say) for settings in used.values())
-            return {
-                alias: why for engine in engines for alias, why in engine.clean(self.store, force).items()
-            }
+            for settings in used.values():
+                cleaned = make_engine(self.inventory, settings, self.say).clean(self.store, force, dry_run)
+                total.failures |= cleaned.failures
+                for alias, size in cleaned.freed.items():
+                    total.freed[alias] = total.freed.get(alias, 0) + size
+        return total
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
         cells = self.store.cells

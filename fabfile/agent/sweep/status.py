@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
 from ...common.files import read_chunks, remove_tree, whole_lines
 from ..deploy.snapshot import finished_copies, strays_of
@@ -88,16 +89,24 @@ def follow(session: Session, folder: str, cell: int | None, most: int | None) ->
 
 
 def clean(
-    session: Session, folder: str, cursors: dict[str, list[int]], outputs: dict[str, str], force: bool
-) -> None:
+    session: Session,
+    folder: str,
+    cursors: dict[str, list[int]],
+    outputs: dict[str, str],
+    force: bool,
+    dry_run: bool,
+) -> int:
     run_folder = os.path.join(session.state, folder)
     if _pool_of(session, run_folder):
         raise RefusedError("the run is still going there. Stop it first.")
     if not force:
         _refuse_to_lose(run_folder, cursors, outputs)
-    remove_tree(run_folder)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(run_folder))
+    size = freeable_bytes(run_folder)
+    if not dry_run:
+        remove_tree(run_folder)
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(run_folder))
+    return size
 
 
 def _refuse_to_lose(run_folder: str, cursors: dict[str, list[int]], outputs: dict[str, str]) -> None:

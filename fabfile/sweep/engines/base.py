@@ -9,6 +9,7 @@ from typing import Any
 from ...deploy.sync import Sync
 from ...errors import Say
 from ...inventory.inventory import Inventory
+from ...runs.handle import Cleaned
 from ...transport.agent_client import AgentClient
 from ..files import SweepFile
 from ..store import Store
@@ -80,7 +81,7 @@ class Engine(ABC):
     def collect(self, store: Store) -> dict[str, str]: ...
 
     @abstractmethod
-    def clean(self, store: Store, force: bool) -> dict[str, str]: ...
+    def clean(self, store: Store, force: bool, dry_run: bool) -> Cleaned: ...
 
     @abstractmethod
     def live_logs(self, store: Store, cell: int | None, most: int | None, follow: bool) -> Iterator[LogPiece]:

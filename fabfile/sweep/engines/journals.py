@@ -21,9 +21,13 @@ def probe(engine: Engine, store: Store, agent: AgentClient, source: str) -> None
         engine.uncollected += found["ended"]
 
 
-def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force: bool) -> None:
+def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force: bool, dry_run: bool) -> int:
     known = {"cursors": store.cursors.get(source, {}), "outputs": outputs.known(source)}
-    agent.untyped_call("sweep.status.clean", folder=store.remote_folder(source), force=force, **known)
+    return int(
+        agent.untyped_call(
+            "sweep.status.clean", folder=store.remote_folder(source), force=force, dry_run=dry_run, **known
+        )
+    )
 
 
 def read_logs(

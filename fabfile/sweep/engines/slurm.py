@@ -11,6 +11,7 @@ from ...config.value import Value
 from ...deploy.sync import Sync
 from ...errors import InputError, NodeError
 from ...inventory.slurm_settings import SLURM_KEYS, SlurmSettings, read_slurm_settings
+from ...runs.handle import Cleaned
 from ...scheduling.cells import Needs
 from ...scheduling.plan import Capacity, least_load
 from ...transport.slurm import Job, Slurm, SlurmError
@@ -119,13 +120,16 @@ class SlurmEngine(Engine):
 
         return self._visit(fetch)
 
-    def clean(self, store: Store, force: bool) -> dict[str, str]:
+    def clean(self, store: Store, force: bool, dry_run: bool) -> Cleaned:
+        freed: dict[str, int] = {}
+
         def remove(slurm: Slurm) -> None:
             if _active(slurm, store):
                 raise NodeError("the run is still going there. Stop it first.")
-            journals.clean(store, Outputs(store.run, self.say), slurm.agent, _SOURCE, force)
+            outputs = Outputs(store.run, self.say)
+            freed[self._alias] = journals.clean(store, outputs, slurm.agent, _SOURCE, force, dry_run)
 
-        return self._visit(remove)
+        return Cleaned(freed, self._visit(remove))
 
     def probe_scheduler(self, store: Store) -> None:
         def look(slurm: Slurm) -> None:

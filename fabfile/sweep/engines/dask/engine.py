@@ -12,6 +12,7 @@ from ....common.files import read_chunks, read_json
 from ....deploy.sync import Sync
 from ....errors import FleetError, InputError
 from ....protocol.sweep.delivery import LOG_NAME
+from ....runs.handle import Cleaned
 from ....scheduling.cells import Needs
 from ...files import SweepFile
 from ...store import Store
@@ -92,8 +93,8 @@ class DaskEngine(Engine):
         """Results are collected as they come, and nothing stays on the workers."""
         return {}
 
-    def clean(self, store: Store, force: bool) -> dict[str, str]:
-        return {}
+    def clean(self, store: Store, force: bool, dry_run: bool) -> Cleaned:
+        return Cleaned()
 
     def probe_scheduler(self, store: Store) -> None:
         self.running = len(self._live(store))

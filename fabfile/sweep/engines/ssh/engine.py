@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....deploy.sync import Sync
+from ....runs.handle import Cleaned
 from ....scheduling.plan import plan, predicted_finish
 from ....transport.agent_client import AgentClient
 from ....transport.group import failures, successes
@@ -89,14 +90,12 @@ class PoolEngine(Engine):
             store.run.update(unsettled=sorted(set(store.run.info["unsettled"]) - settled))
         return failures(outcomes)
 
-    def clean(self, store: Store, force: bool) -> dict[str, str]:
+    def clean(self, store: Store, force: bool, dry_run: bool) -> Cleaned:
         outputs = Outputs(store.run, self.say)
-        sessions = self._sessions(store, everyone=True)
-        return failures(
-            sessions.each(
-                lambda there: journals.clean(store, outputs, there, there.node.alias, force), keep=False
-            )
+        outcomes = self._sessions(store, everyone=True).each(
+            lambda agent: journals.clean(store, outputs, agent, agent.node.alias, force, dry_run), keep=False
         )
+        return Cleaned(successes(outcomes), failures(outcomes))
 
     def probe_node(self, store: Store, agent: AgentClient) -> None:
         journals.probe(self, store, agent, agent.node.alias)
