@@ -13,8 +13,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..common.files import folder_identity
+from ..debug import log
 from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
+from ..protocol.deploy.mirror import BeginSync, CompareFiles, FinishSync, HasWorkdir, LinkWorkdir, UnpackFiles
+from ..protocol.deploy.setup import RunSetup
 from ..protocol.facts import HasProgram
 from ..transport import ssh
 from ..transport.agent_client import AgentClient
@@ -64,27 +67,25 @@ class Sync:
     def apply(self, agent: AgentClient) -> SyncReport:
         report = self._mirror(agent)
         if self._setup:
-            arguments = {"command": self._setup.spec, "stamp": self._setup_stamp, "force": self._force}
-            report.setup_ran = agent.untyped_stream(
-                "deploy.setup.set_up",
-                arguments,
-                on_frame=lambda _: self._say(f"{agent.node.alias}: running project.setup"),
+            report.setup_ran = agent.stream(
+                RunSetup(command=self._setup.spec, stamp=self._setup_stamp, force=self._force),
+                lambda _: self._say(f"{agent.node.alias}: running project.setup"),
             )
         require_python(agent)
         return report
 
     def _mirror(self, agent: AgentClient) -> SyncReport:
         tree = self.tree
-        if agent.untyped_call(
-            "deploy.mirror.begin", digest=tree.digest, source=folder_identity(str(tree.root))
-        ):
+        if agent.call(BeginSync(digest=tree.digest, source=folder_identity(str(tree.root)))):
+            log.debug("%s: the project is up to date", agent.node.alias)
             return SyncReport()
-        needs = agent.untyped_call("deploy.mirror.compare", wanted=tree.entries)
+        needs = agent.call(CompareFiles(wanted=tree.entries))
         paths = needs["whole"] + needs["delta"]
+        log.debug("%s: sending %d files, removed %d", agent.node.alias, len(paths), len(needs["removed"]))
         by_rsync = needs["delta"] if needs["delta"] and self._rsync(agent, needs["delta"]) else []
         if by_tar := (needs["whole"] if by_rsync else paths):
-            agent.untyped_stream("deploy.mirror.unpack", {}, send=self._archive(tuple(by_tar)))
-        agent.untyped_call("deploy.mirror.finish", digest=tree.digest)
+            agent.call(UnpackFiles(), send=self._archive(tuple(by_tar)))
+        agent.call(FinishSync(digest=tree.digest))
         return SyncReport(len(paths), sum(map(tree.size_of, paths)), len(needs["removed"]), len(by_rsync))
 
     def _archive(self, paths: tuple[str, ...]) -> Iterable[bytes]:
@@ -105,7 +106,7 @@ class Sync:
             return False
         login = [*ssh.ssh_options(connection.node, connection.settings), connection.node.host]
         # rsync hands its path to the login shell, so it gets a link with a harmless name.
-        link = agent.untyped_call("deploy.mirror.plain_path")
+        link = agent.call(LinkWorkdir())
         shell = " ".join("'" + word.replace("'", "''") + "'" for word in login[:-1])
         host = f"[{login[-1]}]" if ":" in login[-1] else login[-1]
         done = subprocess.run(
@@ -149,7 +150,7 @@ def prepare(agent: AgentClient, sync: Sync | None) -> None:
     """Readies a node for work: syncs it or, under --no-sync, checks what it has."""
     if sync:
         sync.apply(agent)
-    elif not agent.untyped_call("deploy.mirror.exists"):
+    elif not agent.call(HasWorkdir()):
         raise NodeError(f"there is no folder {agent.workdir}. Sync first, or leave out --no-sync.")
     else:
         require_python(agent)

@@ -1,8 +1,4 @@
-"""The node's half of sync. Its manifest says which files sync put here, and only those are ever removed.
-
-The manifest maps each path to [the source's signature, the signature here, whether sync wrote it].
-A folder's signature is "d", its mode; a link's is "l", its target; a file's is "f", mode, size, mtime, ctime.
-"""
+"""The node's half of sync. Its manifest says which files sync put here, and only those are ever removed."""
 
 from __future__ import annotations
 
@@ -10,15 +6,44 @@ import contextlib
 import fcntl
 import os
 import stat
-from typing import Any
+from typing import Optional, TypedDict
 
 from ...common.errors import RefusedError
 from ...common.files import folder_identity, locked, read_json, remove_file, write_json
+from ...protocol.deploy.mirror import (
+    BeginSync,
+    CompareFiles,
+    Differences,
+    FinishSync,
+    HasWorkdir,
+    LinkWorkdir,
+    UnpackFiles,
+)
+from ...protocol.request import handles
 from ..session import Session
 
 FORMAT = 1
 DELTA_BYTES = 2**18
 """From this size on, sending only a file's differences is worth starting rsync."""
+
+SyncedFile = tuple[str, Optional[str], bool]
+"""The source's signature, the signature here (None while it is being written), and whether sync wrote it."""
+
+
+class Manifest(TypedDict):
+    format: int
+    digest: str | None
+    """None while a sync is under way."""
+    files: dict[str, SyncedFile]
+
+
+class OpenSync(TypedDict):
+    lock: contextlib.ExitStack
+    files: dict[str, SyncedFile]
+    is_source: bool
+
+
+_open_syncs: dict[Session, OpenSync] = {}
 
 
 def signature(path: str) -> str | None:
@@ -46,10 +71,8 @@ def lock_workdir(session: Session) -> contextlib.AbstractContextManager[None]:
     return locked(os.path.join(session.state, "sync.lock"))
 
 
-def read_manifest(session: Session) -> dict[str, Any]:
-    manifest: dict[str, Any] = read_json(
-        _manifest_path(session), {"format": FORMAT, "digest": None, "files": {}}
-    )
+def read_manifest(session: Session) -> Manifest:
+    manifest: Manifest = read_json(_manifest_path(session), {"format": FORMAT, "digest": None, "files": {}})
     if manifest["format"] > FORMAT:
         raise RefusedError(f"{session.workdir} was synced by a newer fabfleet. Upgrade this one.")
     return manifest
@@ -59,8 +82,12 @@ def _manifest_path(session: Session) -> str:
     return os.path.join(session.state, "synced.json")
 
 
+def _write_manifest(session: Session, digest: str | None, files: dict[str, SyncedFile]) -> None:
+    write_json(_manifest_path(session), Manifest(format=FORMAT, digest=digest, files=files))
+
+
+@handles(BeginSync)
 def begin(session: Session, digest: str, source: list[int]) -> bool:
-    """Whether the folder is up to date. If not, it stays locked until `finish`."""
     is_source = os.path.isdir(session.workdir) and folder_identity(session.workdir) == source
     with contextlib.ExitStack() as lock:
         lock.enter_context(lock_workdir(session))
@@ -69,24 +96,24 @@ def begin(session: Session, digest: str, source: list[int]) -> bool:
         known = manifest["files"]
         if manifest["digest"] == digest and all(signature(path) == known[path][1] for path in known):
             return True
-        session.kept["mirror"] = {"lock": lock.pop_all(), "files": known, "is_source": is_source}
+        _open_syncs[session] = {"lock": lock.pop_all(), "files": known, "is_source": is_source}
     return False
 
 
-def compare(session: Session, wanted: dict[str, str]) -> dict[str, list[str]]:
-    """Removes what has gone, makes folders and links, and names the files to send whole or as differences."""
-    sync = session.kept["mirror"]
+@handles(CompareFiles)
+def compare(session: Session, wanted: dict[str, str]) -> Differences:
+    sync = _open_syncs[session]
     if sync["is_source"]:
-        sync["files"] = {path: [source, signature(path), False] for path, source in wanted.items()}
+        sync["files"] = {path: (source, signature(path), False) for path, source in wanted.items()}
         return {"whole": [], "delta": [], "removed": []}
     known = sync["files"]
     gone = [path for path in known if wanted.get(path, "?")[0] != known[path][0][0]]
     removed = [path for path in sorted(gone, reverse=True) if _remove(path, *known.pop(path))]
     stale = [path for path, source in wanted.items() if not _is_current(path, source, known)]
     for path in stale:
-        known[path] = [wanted[path], None, True]
+        known[path] = (wanted[path], None, True)
     # Ownership is stored before anything is written, so that an interrupted sync forgets no file.
-    write_json(_manifest_path(session), {"format": FORMAT, "digest": None, "files": known})
+    _write_manifest(session, None, known)
     for path in stale:
         _prepare(path, wanted[path])
     files = [path for path in stale if wanted[path][0] == "f"]
@@ -111,16 +138,16 @@ def _remove(path: str, source: str, here: str | None, ours: bool) -> bool:
     return True
 
 
-def _is_current(path: str, source: str, known: dict[str, list[Any]]) -> bool:
+def _is_current(path: str, source: str, known: dict[str, SyncedFile]) -> bool:
     current = signature(path)
     if current is None:
         return False
     if path in known:
-        return bool(known[path][:2] == [source, current])
+        return known[path][0] == source and known[path][1] == current
     # The node's own folder, link to a folder, or identical file is used as it is, and stays its own.
     same = os.path.isdir(path) if source[0] == "d" else current in (source, source.rpartition(" ")[0])
     if same:
-        known[path] = [source, current, False]
+        known[path] = (source, current, False)
     return same
 
 
@@ -142,6 +169,7 @@ def _prepare(path: str, source: str) -> None:
         os.symlink(source[2:], path)
 
 
+@handles(UnpackFiles)
 def unpack(session: Session) -> None:
     from .archive import unpack_stream
 
@@ -151,21 +179,25 @@ def unpack(session: Session) -> None:
     unpack_stream(session.wire.receive_stream(), session.workdir)
 
 
+@handles(FinishSync)
 def finish(session: Session, digest: str) -> None:
-    sync = session.kept.pop("mirror")
+    sync = _open_syncs.pop(session)
     with sync["lock"]:
-        for path, entry in sync["files"].items():
-            entry[1] = entry[1] or signature(path)
-        write_json(_manifest_path(session), {"format": FORMAT, "digest": digest, "files": sync["files"]})
+        files = {
+            path: (source, here or signature(path), ours)
+            for path, (source, here, ours) in sync["files"].items()
+        }
+        _write_manifest(session, digest, files)
 
 
-def exists(session: Session) -> bool:
+@handles(HasWorkdir)
+def has_workdir(session: Session) -> bool:
     return os.path.isdir(session.workdir)
 
 
-def plain_path(session: Session) -> str:
-    """A link to the workdir that needs no quoting in any shell. It lasts as long as this sync."""
+@handles(LinkWorkdir)
+def link_workdir(session: Session) -> str:
     link = f"/tmp/fabfleet-link-{os.urandom(8).hex()}"
     os.symlink(session.workdir, link)
-    session.kept["mirror"]["lock"].callback(remove_file, link)
+    _open_syncs[session]["lock"].callback(remove_file, link)
     return link

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import select
 import time
+from typing import TypedDict
 
 from ...common import processes
 from ...common.command import CommandSpec, fill_command
 from ...common.errors import RefusedError
 from ...common.files import list_folder, read_json, remove_file, write_json
 from ...common.wire import CHUNK
+from ...protocol.deploy.setup import RunSetup, SetupStarted
+from ...protocol.request import handles
 from ..reservations import Reservation, Reservations
 from ..session import Session
 from .mirror import lock_workdir
@@ -20,11 +23,19 @@ HEARTBEAT_SECONDS = 10
 """A pool touches that file this often, so that other nodes on the same folder can tell that it runs."""
 
 
+class BuiltEnvironment(TypedDict, total=False):
+    """What setup.json records of the last setup that succeeded."""
+
+    stamp: str
+    python: str | bool
+    """The node's Python, if that is a path and it existed afterwards. Otherwise False."""
+
+
+@handles(RunSetup)
 def set_up(session: Session, command: CommandSpec, stamp: str, force: bool) -> bool:
-    """Whether the command had to run."""
     stamp_path = os.path.join(session.state, "setup.json")
     with lock_workdir(session):
-        built = read_json(stamp_path, {})
+        built: BuiltEnvironment = read_json(stamp_path, {})
         python_has_gone = built.get("python") == session.python and not os.path.exists(session.python)
         if built.get("stamp") == stamp and not python_has_gone and not force:
             return False
@@ -35,9 +46,12 @@ def set_up(session: Session, command: CommandSpec, stamp: str, force: bool) -> b
                 "Wait for it, stop it, or go ahead with: sync --force"
             )
         remove_file(stamp_path)
-        session.wire.send({"started": True})
+        session.wire.send(SetupStarted(started=True))
         _run(session, fill_command(command, session.values))
-        write_json(stamp_path, {"stamp": stamp, "python": os.path.exists(session.python) and session.python})
+        write_json(
+            stamp_path,
+            BuiltEnvironment(stamp=stamp, python=os.path.exists(session.python) and session.python),
+        )
     return True
 
 
@@ -58,9 +72,9 @@ def _running_sweeps(session: Session) -> list[str]:
 
 
 def _run(session: Session, argv: list[str]) -> None:
-    mark, ledger = processes.new_mark(), Reservations(session.alias)
-    with ledger.locked():
-        entry = Reservation(ledger, mark, os.getpid(), "setup")
+    mark, reservations = processes.new_mark(), Reservations(session.alias)
+    with reservations.locked():
+        entry = Reservation(reservations, mark, os.getpid(), "setup")
     log_path = os.path.join(session.state, "setup.log")
     log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
     started = []
@@ -75,7 +89,7 @@ def _run(session: Session, argv: list[str]) -> None:
     finally:
         os.close(log)
         processes.end_family(started, mark)
-        with ledger.locked():
+        with reservations.locked():
             entry.remove()
     if ended[1]:
         last_lines = "".join(f"\n  {line}" for line in output.splitlines()[-15:])

@@ -7,29 +7,45 @@ import shutil
 from collections.abc import Iterable, Iterator
 
 from ...common.files import list_folder, read_json, remove_tree, write_json
+from ...protocol.deploy.snapshot import CopySnapshot, SnapshotRecord, UnpackSnapshot
+from ...protocol.request import handles
 from ..session import Session
-from .mirror import lock_workdir, read_manifest
+from .mirror import SyncedFile, lock_workdir, read_manifest
 
 _NEVER_LINKED = {".fabfleet", "__pycache__"}
 
 
-def make(session: Session, folder: str, digest: str | None, outputs: list[str], sent: bool = False) -> bool:
-    """Copies the synced files, or unpacks those that were `sent`. False if the synced ones are not `digest`."""
+@handles(CopySnapshot)
+def copy_synced(session: Session, folder: str, digest: str | None, outputs: list[str]) -> bool:
     folder = os.path.join(session.state, folder)
-    if not sent and os.path.exists(folder + ".json"):
+    if os.path.exists(folder + ".json"):
         return True
     with lock_workdir(session):
         manifest = read_manifest(session)
-        if not sent and digest not in (None, manifest["digest"]):
+        if digest not in (None, manifest["digest"]):
             return False
-        if sent:
-            unpack_into(folder, session.wire.receive_stream())
-        else:
-            remove_tree(folder)
-            os.makedirs(folder)
-            _copy(session.workdir, folder, manifest["files"])
+        remove_tree(folder)
+        os.makedirs(folder)
+        _copy(session.workdir, folder, manifest["files"])
         complete(folder, outputs, session.workdir, set(manifest["files"]))
     return True
+
+
+@handles(UnpackSnapshot)
+def unpack_sent(session: Session, folder: str, outputs: list[str]) -> None:
+    folder = os.path.join(session.state, folder)
+    with lock_workdir(session):
+        synced = set(read_manifest(session)["files"])
+        unpack_into(folder, session.wire.receive_stream())
+        complete(folder, outputs, session.workdir, synced)
+
+
+def make(
+    session: Session, folder: str, digest: str | None, outputs: list[str], sent: bool = False
+) -> bool:  # UNTYPED
+    if sent:
+        unpack_sent(session, folder=folder, outputs=outputs)
+    return sent or copy_synced(session, folder=folder, digest=digest, outputs=outputs)
 
 
 def unpack_into(folder: str, archive: Iterator[bytes]) -> None:
@@ -45,10 +61,10 @@ def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[s
     _clear_outputs(folder, outputs, workdir or folder)
     if workdir:
         _link_the_rest(workdir, folder, synced, outputs)
-    write_json(folder + ".json", {"outputs": outputs, "files": _files_in(folder)})
+    write_json(folder + ".json", SnapshotRecord(outputs=outputs, files=_files_in(folder)))
 
 
-def _copy(workdir: str, folder: str, files: dict[str, list[str]]) -> None:
+def _copy(workdir: str, folder: str, files: dict[str, SyncedFile]) -> None:
     for path in sorted(files):
         source, target = os.path.join(workdir, path), os.path.join(folder, path)
         if files[path][0][0] == "d":
@@ -121,10 +137,15 @@ def finished_copies(run_folder: str) -> list[str]:
     return [os.path.join(run_folder, n[:-5]) for n in names if n.startswith("code-") and n.endswith(".json")]
 
 
+def _read_record(folder: str) -> SnapshotRecord:
+    record: SnapshotRecord = read_json(folder + ".json")
+    return record
+
+
 def outputs_of(folder: str) -> list[str]:
     """The paths, within a copy, of the files that its `outputs` name."""
     found = []
-    for path in output_paths(folder, read_json(folder + ".json")["outputs"]):
+    for path in output_paths(folder, _read_record(folder)["outputs"]):
         found += [os.path.join(here, name) for here, _, names in os.walk(path) for name in names]
         found += [path] if os.path.isfile(path) else []
     return sorted({path[len(folder) + 1 :] for path in found})
@@ -132,7 +153,7 @@ def outputs_of(folder: str) -> list[str]:
 
 def strays_of(folder: str) -> list[str]:
     """Files that cells wrote in the copy, and that nothing collects."""
-    original, outputs = read_json(folder + ".json")["files"], set(outputs_of(folder))
+    original, outputs = _read_record(folder)["files"], set(outputs_of(folder))
     return [
         path for path, time in _files_in(folder).items() if original.get(path) != time and path not in outputs
     ]
