@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,8 +15,8 @@ from pathlib import Path
 
 import yaml
 
-from . import processes
-from .network import Network
+from . import accounts, processes
+from .network import Namespace, Network
 from .sshd import Sshd, free_port, make_key
 from .waiting import wait_until
 
@@ -26,6 +27,12 @@ FABFLEET = [
     "-c",
     f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); from fabfile.cli.program import main; main()",
 ]
+
+# A node's workdir is under a folder named fabfleet too, so the name that follows tells our files apart.
+_OUR_NAMES = "|".join(path.name for path in (REPOSITORY / "fabfile").iterdir())
+OUR_TRACEBACK = re.compile(rf'File "[^"\n]*\b(fabfile|fabfleet\w*)/({_OUR_NAMES})(/[\w/]+\.py)?", line')
+# Without these two capabilities, root is refused by a file's mode just as its owner would be.
+_OBEY_MODES = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", "--inh-caps=-all"]
 
 
 class Done(subprocess.CompletedProcess):
@@ -78,7 +85,7 @@ class Running:
             self.kill()
             raise AssertionError(f"it did not end:\n{self.text}") from None
         done = Done(self.process.args, self.process.returncode, *self._so_far())
-        assert 'fabfile/cli/task.py", line' not in done.stderr, done.stderr
+        assert not OUR_TRACEBACK.search(done.text), done.text
         assert "Exception in thread" not in done.stderr, done.stderr
         assert expect in (None, done.returncode), f"exit {done.returncode}, not {expect}:\n{done.text}"
         return done
@@ -107,6 +114,7 @@ class Fleet:
         )
         self.network = Network() if namespaces else None
         self.servers = {}
+        self._mounts = []
         self.settings = {"ssh": {"config": str(self.ssh_config)}, "nodes": {}}
         self.env = {
             **{
@@ -132,9 +140,15 @@ class Fleet:
         interface="eth0",
         listed=True,
         address=None,
+        ordinary=False,
+        sshd_options=(),
         **keys,
     ):
-        """Starts an sshd. `keys` go into hosts.yaml, unless the node is not to be `listed` there."""
+        """Starts an sshd. `keys` go into hosts.yaml, unless the node is not to be `listed` there.
+
+        An `ordinary` node's logins are the user in accounts.py. On other listed nodes they are root, but file
+        modes bind them. An unlisted node keeps all of root's powers, as a rented machine does.
+        """
         home = home or self.folder / "homes" / alias
         folder = self.folder / "servers" / alias
         if self.network:
@@ -146,8 +160,12 @@ class Fleet:
             number = zlib.crc32(f"{self.token}{alias}".encode())
             address = address or f"127.{1 + number % 250}.{number // 250 % 250}.{2 + number // 62500 % 250}"
             server = Sshd(alias, folder, home, address, free_port(address))
+        if os.geteuid() == 0 and ordinary:
+            self._make_ordinary(server)
+        elif os.geteuid() == 0 and listed:
+            server.prefix += _OBEY_MODES
         env = {"FABFLEET_TMP": self.tmp, processes.VARIABLE: self.token, **(login_env or {})}
-        server.configure(self.key.with_suffix(".pub"), env, shell)
+        server.configure(self.key.with_suffix(".pub"), env, shell, sshd_options)
         server.start()
         self.servers[alias] = server
         name = server.address if server.port == 22 else f"[{server.address}]:{server.port}"
@@ -161,6 +179,21 @@ class Fleet:
 
     def add_nodes(self, **slots):
         return [self.add_node(alias, slots=count) for alias, count in slots.items()]
+
+    def _make_ordinary(self, server):
+        if self.network:
+            host = self.network.hosts[server.name]
+        else:
+            host = Namespace(["--mount"])
+            self._mounts.append(host)
+        server.namespace, server.prefix = host, host.prefix
+        self.folder.chmod(0o755)
+        self.tmp.chmod(0o1777)
+        accounts.add_user(host, server.folder, server.home)
+        accounts.open_the_way(host, self.folder, REPOSITORY)
+        self.ssh_config.write_text(
+            f"Host {server.name}\n  User {accounts.USER}\nHost *\n{self.ssh_config.read_text()}"
+        )
 
     def _isolate(self, host, server):
         hosts = self.folder / "etc_hosts"
@@ -231,6 +264,8 @@ class Fleet:
         processes.kill(processes.started_by(self.token))
         for server in self.servers.values():
             server.stop()
+        for namespace in self._mounts:
+            namespace.close()
         if self.network:
             self.network.close()
         shutil.rmtree(self.tmp, ignore_errors=True)

@@ -13,18 +13,18 @@ CONTROLLER_ADDRESS = "10.77.0.1"
 
 
 class Namespace:
-    """Its own network, mounts and host name."""
+    """Its own network, mounts and host name, or only some of these."""
 
-    def __init__(self):
+    def __init__(self, kinds=("--net", "--mount", "--uts")):
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "--mount", "--uts", "sh", "-c", "echo ready; exec cat"],
+            ["unshare", *kinds, "sh", "-c", "echo ready; exec cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         if not self._holder.stdout.readline():
             lacking("permission to make namespaces")
         self.pid = self._holder.pid
-        self.prefix = ["nsenter", "-t", str(self.pid), "--net", "--mount", "--uts"]
+        self.prefix = ["nsenter", "-t", str(self.pid), *kinds]
 
     def sh(self, script):
         done = subprocess.run(

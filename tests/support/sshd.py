@@ -28,12 +28,13 @@ class Sshd:
         self.host_key = make_key(folder / "host_key")
         self._process = None
 
-    def configure(self, authorized_keys, env, shell=None):
+    def configure(self, authorized_keys, env, shell=None, options=()):
+        """`options` are lines for sshd_config, which win over the usual ones."""
         # sshd starts a login in the passwd home, whatever HOME says.
         login = f'cd "$HOME" && exec {shell or "/bin/sh"} -c "$SSH_ORIGINAL_COMMAND"'
         variables = " ".join(f'"{name}={value}"' for name, value in {"HOME": self.home, **env}.items())
         (self.folder / "sshd_config").write_text(
-            f"ListenAddress {self.address}:{self.port}\n"
+            "".join(f"{line}\n" for line in options) + f"ListenAddress {self.address}:{self.port}\n"
             f'HostKey "{self.folder}/host_key"\nPidFile none\nAuthorizedKeysFile "{authorized_keys}"\n'
             "StrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             f"SetEnv {variables}\nForceCommand {login}\n"
