@@ -8,11 +8,9 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
+from .limits import MAX_DEPTH, TOO_DEEP, exceeded_limit
 from .text import read_text
 from .value import Value
-
-MAX_DEPTH = 100
-MAX_VALUES = 10_000_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WHOLE = r"(?:0|[1-9](?:_?[0-9])*)"
@@ -62,34 +60,35 @@ def _checked_text(path: Path, label: str) -> str:
 
 def _check_limits(label: str, text: str) -> None:
     """Measures the document as it would be with its aliases expanded, without expanding them."""
-    anchors: dict[str | None, tuple[int, int]] = {}
-    unclosed: list[list[Any]] = [[None, 0, 0]]  # anchor, values so far, deepest child
+    anchors: dict[str | None, tuple[int, int, int]] = {}
+    unclosed: list[list[Any]] = [[None, 0, 0, 0]]  # anchor, values and bytes so far, deepest child
     events: Iterator[Any] = yaml.parse(text, _LOADER)
     for event in events:
         where = f"{label}:{event.start_mark.line + 1}"
         if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append([event.anchor, 1, 0])
+            unclosed.append([event.anchor, 1, 0, 0])
             if len(unclosed) > MAX_DEPTH + 1:
-                raise InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
+                raise InputError(f"{where}: {TOO_DEEP}")
             continue
         if isinstance(event, yaml.CollectionEndEvent):
-            anchor, size, depth = unclosed.pop()
-            size, depth = anchors[anchor] = size, depth + 1
+            anchor, values, size, depth = unclosed.pop()
+            values, size, depth = anchors[anchor] = values, size, depth + 1
         elif isinstance(event, yaml.ScalarEvent):
-            size, depth = anchors[event.anchor] = 1, 0
+            values, size, depth = anchors[event.anchor] = 1, len(event.value.encode(errors="replace")), 0
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise InputError(f"{where}: *{event.anchor} has no complete &{event.anchor} before it")
-            size, depth = anchors[event.anchor]
+            values, size, depth = anchors[event.anchor]
         else:
             continue
         parent = unclosed[-1]
-        parent[1] += size
-        parent[2] = max(parent[2], depth)
-        if parent[1] > MAX_VALUES:
-            raise InputError(f"{where}: aliases expand past the limit of {MAX_VALUES:,} values")
+        parent[1] += values
+        parent[2] += size
+        parent[3] = max(parent[3], depth)
+        if limit := exceeded_limit(parent[1], parent[2]):
+            raise InputError(f"{where}: aliases expand past {limit}")
         if len(unclosed) - 1 + depth > MAX_DEPTH:
-            raise InputError(f"{where}: nested deeper than the limit of {MAX_DEPTH}")
+            raise InputError(f"{where}: {TOO_DEEP}")
 
 
 def _syntax_error(label: str, text: str, error: Exception) -> InputError:
@@ -98,7 +97,7 @@ def _syntax_error(label: str, text: str, error: Exception) -> InputError:
         line = text.encode()[: getattr(error, "position", 0)].count(b"\n") + 1
         return InputError(f"{label}:{line}: not valid YAML: {str(error).splitlines()[0]}")
     if "nesting depth" in str(error):  # newer parsers stop before we do
-        return InputError(f"{label}:{mark.line + 1}: nested deeper than the limit of {MAX_DEPTH}")
+        return InputError(f"{label}:{mark.line + 1}: {TOO_DEEP}")
     source = "".join(text.split("\n")[mark.line : mark.line + 1])
     hint = ""
     if re.match(r" *\t", source):

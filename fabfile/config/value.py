@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from ..errors import InputError, suggest
+from .limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, exceeded_limit
 
 T = TypeVar("T")
 
@@ -38,6 +40,11 @@ class Value:
         self.line = line
         self.key = key
         self.typed = typed
+
+    @staticmethod
+    def of(data: object, source: str) -> Value:
+        """Settings that a program gives as plain Python data. `source` names them in errors."""
+        return _Converter(source).convert(data, "", 0)
 
     @property
     def place(self) -> str:
@@ -147,7 +154,8 @@ class Value:
             if key is None and not others:
                 raise value.error(f"unknown key '{spelling}'. {suggest(spelling, keys)}")
             if key is not None and key in section:
-                raise value.error(f"repeats the key '{key}' of line {section[key].line}")
+                line = section[key].line
+                raise value.error(f"repeats the key '{key}'" + (f" of line {line}" if line else ""))
             if key and value.data is not None:
                 section[key] = value
         return section
@@ -177,6 +185,65 @@ class Value:
             # A written null is a value. A dash with nothing after it is a blank entry.
             return [item.plain() for item in self.data if item.data is not None or item.typed != ""]
         return self.text() if isinstance(self.data, str) else self.data
+
+
+class _Converter:
+    """Copies Python data into Values, within the limits that a file has."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._values = 1
+        self._text_bytes = 0
+
+    def convert(self, data: Any, key: str, depth: int) -> Value:
+        value = Value(None, self._source, key=key)
+        if hasattr(data, "tolist") and not isinstance(data, type):  # NumPy's scalars and arrays
+            if isinstance(size := getattr(data, "size", 0), int) and size > MAX_VALUES:
+                self._count(value, values=size)
+            data = data.tolist()
+        if not isinstance(data, Mapping | list | tuple | range):
+            value.data = self._scalar(data, value)
+            return value
+        if depth >= MAX_DEPTH:  # which also ends data that contains itself
+            raise Value(None, self._source, key=key.partition(".")[0]).error(TOO_DEEP)
+        self._count(value, values=len(data[: MAX_VALUES + 1] if isinstance(data, range) else data))
+        if not isinstance(data, Mapping):
+            value.data = [self.convert(item, key, depth + 1) for item in data]
+            return value
+        value.data = {}
+        for given, entry in data.items():
+            spelling = self.convert(given, key, depth + 1).data
+            if not isinstance(spelling, str | int | float):
+                raise value.error(f"a key must be text or a number, not {given!r:.80}")
+            if (name := str(spelling)) in value.data:
+                raise value.error(f"the key '{name}' is repeated")
+            value.data[name] = self.convert(entry, f"{key}.{name}" if key else name, depth + 1)
+        return value
+
+    def _scalar(self, data: Any, origin: Value) -> Any:
+        """A subclass, such as an enum's member, becomes the plain value, as it would in JSON."""
+        if data is None or isinstance(data, bool):
+            return data
+        if isinstance(data, float):
+            return float(data)
+        if isinstance(data, int):
+            if data.bit_length() > 3000:
+                raise origin.error("the number is too large")
+            return int(data)
+        if isinstance(data, str | os.PathLike):
+            text = str.__str__(os.fsdecode(data))
+            self._count(origin, text_bytes=len(text.encode(errors="replace")))
+            return text
+        raise origin.error(
+            "expected text, a number, a boolean, None, a path, a list or a mapping, "
+            f"found an object of type {type(data).__name__}"
+        )
+
+    def _count(self, origin: Value, *, values: int = 0, text_bytes: int = 0) -> None:
+        self._values += values
+        self._text_bytes += text_bytes
+        if limit := exceeded_limit(self._values, self._text_bytes):
+            raise origin.error(f"holds more than {limit}")
 
 
 class Section(dict[str, Value]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from .node import NODE_KEYS, Node, existing_file, read_node, split_destination, 
 
 FILE_NAME = "hosts.yaml"
 _KEYS = ("defaults", "nodes", "ssh", "project", "sweep", "bench", "bootstrap", "slurm")
+_ADHOC_HOSTS = "strangers"
+"""The key under which a stored choice says that its names came from `-H`."""
 _SSH_KEYS = ("config", "identity", "connect_timeout", "persist", "multiplex", "forward_agent")
 _PROJECT_KEYS = ("root", "name", "exclude", "include", "setup", "env", "local_python")
 
@@ -53,11 +55,16 @@ class Project:
 
 
 class Inventory:
-    def __init__(self, path: Path | None) -> None:
-        """Without a file there are no nodes, and the current folder is the project."""
-        self.path = path
-        self._folder = path.parent.resolve() if path else Path.cwd()
-        document = load_yaml(path, _shortest(path)) if path else Value(None, FILE_NAME)
+    def __init__(self, source: Path | Mapping[str, Any] | None) -> None:
+        """From a file, from a mapping with its keys, or empty. Without a file the current folder is the project."""
+        self.path = None if isinstance(source, Mapping) else source
+        self._folder = self.path.parent.resolve() if self.path else Path.cwd()
+        self._is_empty = source is None
+        if isinstance(source, Mapping):
+            self._title, document = "the inventory", Value.of(source, "inventory")
+        else:
+            self._title = FILE_NAME
+            document = load_yaml(source, _shortest(source)) if source else Value(None, FILE_NAME)
         self.keys = document.section(_KEYS)
         self.ssh = self._read_ssh(self.keys.or_blank("ssh").section(_SSH_KEYS))
         self.project = self._read_project(self.keys.or_blank("project").section(_PROJECT_KEYS))
@@ -65,11 +72,16 @@ class Inventory:
         self._node("defaults", self._defaults)
         self.nodes = self._read_nodes(self.keys.or_blank("nodes"))
 
-    def select(self, expression: Value | None, *, strangers: bool = False) -> list[Node]:
-        """The nodes that `--nodes` names, or all. With `strangers`, other names are SSH destinations."""
+    @property
+    def is_empty(self) -> bool:
+        """No file was found and no mapping was given. `path` is None for a mapping as well."""
+        return self._is_empty
+
+    def select(self, expression: Value | None, *, adhoc_hosts: bool = False) -> list[Node]:
+        """The nodes that `--nodes` names, or all. With `adhoc_hosts`, other names are SSH destinations."""
         if expression is None:
             enabled = [node for node in self.nodes.values() if node.enabled]
-            if self.path is None:
+            if self.is_empty:
                 raise InputError(
                     f"there is no {FILE_NAME} here or in a folder above. Write one with the task 'init', "
                     "or name one with --inventory."
@@ -79,7 +91,7 @@ class Inventory:
             return enabled
         chosen: dict[str, Node] = {}
         for term in split_names(expression.text()):
-            chosen |= {node.alias: node for node in self._matching(term, expression, strangers)}
+            chosen |= {node.alias: node for node in self._matching(term, expression, adhoc_hosts)}
             if len(chosen) > MAX_NODES:
                 raise expression.error(f"names more than the limit of {MAX_NODES:,} nodes")
         if not chosen:
@@ -87,29 +99,51 @@ class Inventory:
         return list(chosen.values())
 
     def chosen(self, choice: Mapping[str, Any]) -> list[Node]:
-        """By what `--nodes` or `-H` said: `nodes`, and whether `strangers` are allowed."""
-        expression, strangers = choice.get("nodes"), bool(choice.get("strangers"))
-        origin = None if expression is None else Value(expression, "-H" if strangers else "--nodes")
-        return self.select(origin, strangers=strangers)
+        """The nodes that a choice's `nodes` entry names, or all, less those that its `exclude` entry names."""
+        excluded = self.excluded(choice)
+        nodes = [node for node in self._named(choice) if node.alias not in excluded]
+        if not nodes:
+            raise InputError("--exclude: leaves no node")
+        return nodes
 
-    def _matching(self, term: str, origin: Value, strangers: bool) -> list[Node]:
+    def excluded(self, choice: Mapping[str, Any]) -> set[str]:
+        """The aliases that a choice's `exclude` entry names. They may be switched off, or not be chosen."""
+        origin = Value(choice.get("exclude") or "", "--exclude")
+        terms = split_names(origin.text())
+        known = dict(self.nodes)
+        if terms and choice.get(_ADHOC_HOSTS):
+            known |= {node.alias: node for node in self._named(choice)}
+        aliases: set[str] = set()
+        for term in terms:
+            if term.startswith("@"):
+                aliases.update(node.alias for node in _tagged(term[1:], known.values(), origin, "node"))
+                continue
+            for name in [term] if term in known else expand_name(term, origin):
+                if name not in known:
+                    raise origin.error(f"there is no node '{name}'. {suggest(name, known)}")
+                aliases.add(name)
+        return aliases
+
+    def _named(self, choice: Mapping[str, Any]) -> list[Node]:
+        expression, adhoc_hosts = choice.get("nodes"), bool(choice.get(_ADHOC_HOSTS))
+        origin = None if expression is None else Value(expression, "-H" if adhoc_hosts else "--nodes")
+        return self.select(origin, adhoc_hosts=adhoc_hosts)
+
+    def _matching(self, term: str, origin: Value, adhoc_hosts: bool) -> list[Node]:
         if term.startswith("@"):
-            tagged = [node for node in self.nodes.values() if node.enabled and term[1:] in node.tags]
-            if not tagged:
-                tags = {tag for node in self.nodes.values() if node.enabled for tag in node.tags}
-                raise origin.error(f"no enabled node has the tag '{term[1:]}'. {suggest(term[1:], tags)}")
-            return tagged
-        names = [term] if strangers and {"@", ":"} & set(term) else expand_name(term, origin)
-        find = self.find_or_assume if strangers else self.find
+            enabled = [node for node in self.nodes.values() if node.enabled]
+            return _tagged(term[1:], enabled, origin, "enabled node")
+        names = [term] if adhoc_hosts and {"@", ":"} & set(term) else expand_name(term, origin)
+        find = self.find_or_assume if adhoc_hosts else self.find
         return [find(name, origin) for name in names]
 
     def find(self, alias: str, origin: Value) -> Node:
-        if self.path is None:
+        if self.is_empty:
             self.select(None)
         if alias not in self.nodes:
-            raise origin.error(f"{FILE_NAME} has no node '{alias}'. {suggest(alias, self.nodes)}")
+            raise origin.error(f"{self._title} has no node '{alias}'. {suggest(alias, self.nodes)}")
         if not self.nodes[alias].enabled:
-            raise origin.error(f"the node '{alias}' is switched off (enabled: false) in {FILE_NAME}")
+            raise origin.error(f"the node '{alias}' is switched off (enabled: false) in {self._title}")
         return self.nodes[alias]
 
     def find_or_assume(self, name: str, origin: Value) -> Node:
@@ -173,6 +207,14 @@ class Inventory:
         )
 
 
+def _tagged(tag: str, nodes: Collection[Node], origin: Value, kind: str) -> list[Node]:
+    tagged = [node for node in nodes if tag in node.tags]
+    if not tagged:
+        tags = {name for node in nodes for name in node.tags}
+        raise origin.error(f"no {kind} has the tag '{tag}'. {suggest(tag, tags)}")
+    return tagged
+
+
 def _node_entries(listing: Value) -> Iterator[tuple[str, Value, Section]]:
     if isinstance(listing.data, list):
         for entry in listing.items():
@@ -195,7 +237,13 @@ def _shortest(path: Path) -> str:
     return min(str(path), os.path.relpath(path), key=len)
 
 
-def find_inventory(given: str | None) -> Inventory:
+def find_inventory(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Inventory:
+    if isinstance(given, Mapping):
+        return Inventory(given)
+    if not isinstance(given, str | os.PathLike | None):
+        raise InputError(
+            f"inventory: expected a path or a mapping, found an object of type {type(given).__name__}"
+        )
     given = given or os.environ.get("FABFLEET_HOSTS")
     if given:
         return Inventory(Path(given).expanduser())

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.loader import MAX_DEPTH
+from ..config.limits import MAX_DEPTH
 from ..config.value import Section, Value
 from ..errors import InputError
 from ..inventory.names import MAX_NODES

@@ -1,5 +1,6 @@
 """The parameters of a sweep file's cells: from `grid` and `cells`, or from the user's own function."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -10,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.loader import load_foreign_yaml
 from ..config.value import Section, Value
+from ..errors import Say
 from ..inventory.inventory import Project
 from .cells import MAX_CELLS
 
@@ -90,18 +91,22 @@ def _axis(value: Value) -> Sequence[Any]:
     return points
 
 
-def from_function(keys: Section, path: Path, label: str, project: Project, room: int) -> list[Params]:
+def from_function(
+    keys: Section, contents: Any, label: str, project: Project, room: int, say: Say
+) -> list[Params]:
+    """The function is called with `contents`, and what it prints goes to `say`."""
     reference = keys["expand"]
     file, _, function = reference.text().rpartition(":")
     if not file or not function.isidentifier():
         raise reference.error("expected path/to/file.py:function")
     if not (project.root / file).is_file():
         raise reference.error(f"there is no file {file} in the project")
-    document = pickle.dumps(load_foreign_yaml(path, label), protocol=4)
     with tempfile.TemporaryDirectory() as scratch:
-        answer_file = Path(scratch, "answer.json")
+        document, answer_file = Path(scratch, "document"), Path(scratch, "answer.json")
+        document.write_bytes(pickle.dumps(contents, protocol=4))
         argv = [
             project.local_python,
+            "-u",
             "-c",
             _CALL,
             str(project.root / file),
@@ -110,12 +115,12 @@ def from_function(keys: Section, path: Path, label: str, project: Project, room:
             str(room),
         ]
         try:
-            done = subprocess.run(argv, input=document, stdout=2, cwd=project.root)
+            status = _run(argv, document, project.root, say)
         except OSError as error:
             problem = f"cannot run {project.local_python} ({error.strerror}). Set project.local_python."
             raise reference.error(problem) from None
         if not answer_file.exists():
-            raise reference.error(f"{project.local_python} ended with status {done.returncode} on {label}")
+            raise reference.error(f"{project.local_python} ended with status {status} on {label}")
         answer = json.loads(answer_file.read_text())
     if "error" in answer:
         raise reference.error(f"{reference.text()} failed on {label}: {answer['error']}")
@@ -126,3 +131,24 @@ def from_function(keys: Section, path: Path, label: str, project: Project, room:
         raise too_many(reference)
     shared = _params(keys.or_blank("params"))
     return [shared | row for row in rows]
+
+
+def _run(argv: list[str], stdin: Path, folder: Path, say: Say) -> int:
+    """Its output goes through a file. A pipe would stay open for as long as any daemon that it starts."""
+    output = stdin.with_name("output")
+    with stdin.open("rb") as document, output.open("wb") as sink:
+        child = subprocess.Popen(argv, stdin=document, stdout=sink, stderr=sink, cwd=folder)
+    with child, output.open(errors="replace") as printed:
+        try:
+            unfinished = ""
+            while child.returncode is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0.2)
+                *lines, unfinished = (unfinished + printed.read()).split("\n")
+                for line in lines:
+                    say(line)
+            if unfinished:
+                say(unfinished)
+        finally:
+            child.kill()
+    return child.returncode

@@ -1,16 +1,19 @@
 """Reads sweep files into cells, and into what the nodes need to run them."""
 
 import functools
+import itertools
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..common.command import fill_text
-from ..config.loader import load_yaml
+from ..config.loader import load_foreign_yaml, load_yaml
 from ..config.placeholders import NODE_NAMES, compile_command, compile_text
 from ..config.value import Section, Value
+from ..errors import Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import read_tags
 from ..scheduling.cells import Needs
@@ -20,7 +23,7 @@ from .formula import Formula
 
 _KEYS = (
     *("command", "name", "cost", "params", "grid", "cells", "expand", "outputs"),
-    *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm"),
+    *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
 _KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
@@ -29,28 +32,44 @@ _MAX_NAME_PARTS = 6
 
 @dataclass
 class SweepFile:
-    """Its cells' names are still wishes, since they must be unique in the whole run."""
+    """Its cells' names are provisional, since they must be unique in the whole run."""
 
     path: str
+    """Its cells' `config`. For a mapping that is "sweep", "sweep-2" and so on."""
     keys: Section
     cells: list[Cell]
     outputs: list[str]
     recipe: dict[str, Any]
     """How a pool runs its cells, with the `names` that the controller fills in."""
+    given: dict[str, Any] | None = None
+    """A mapping's plain data, which the run stores because there is no file to read again."""
 
 
-def read_sweep_files(given: list[Value], inventory: Inventory) -> list[SweepFile]:
+def read_sweep_files(given: list[Value], inventory: Inventory, say: Say = lambda _: None) -> list[SweepFile]:
+    """Each of `given` is a path, or a mapping with a file's keys. `say` gets what `expand` functions print."""
     defaults = inventory.keys.or_blank("sweep").section(_KEYS)
-    files: dict[str, SweepFile] = {}
+    files = []
     room = MAX_CELLS
+    for path, source in _sources(given, inventory):
+        files.append(_read(source, path, defaults, inventory, room, say))
+        room -= len(files[-1].cells)
+    return files
+
+
+def _sources(given: list[Value], inventory: Inventory) -> list[tuple[str, Path | Value]]:
+    files: dict[Value, tuple[str, Path]] = {}
+    taken: set[str] = set()
     for origin in given:
-        location = _locate(origin.text(), inventory)
-        path = inventory.project.relative(location) or str(location.resolve())
-        if path in files:
-            raise origin.error(f"{origin.text()} is given twice")
-        files[path] = _read(location, path, defaults, inventory, room)
-        room -= len(files[path].cells)
-    return list(files.values())
+        if not isinstance(origin.data, dict):
+            location = _locate(origin.text(), inventory)
+            path = inventory.project.relative(location) or str(location.resolve())
+            if path in taken:
+                raise origin.error(f"{origin.text()} is given twice")
+            taken.add(path)
+            files[origin] = path, location
+    labels = ("sweep" if number == 1 else f"sweep-{number}" for number in itertools.count(1))
+    free = (label for label in labels if label not in taken)
+    return [files.get(origin) or (next(free), origin) for origin in given]
 
 
 def _locate(typed: str, inventory: Inventory) -> Path:
@@ -58,25 +77,41 @@ def _locate(typed: str, inventory: Inventory) -> Path:
     return in_project if not path.exists() and in_project.exists() else path
 
 
-def _read(location: Path, path: str, defaults: Section, inventory: Inventory, room: int) -> SweepFile:
+def _read(
+    source: Path | Value, path: str, defaults: Section, inventory: Inventory, room: int, say: Say
+) -> SweepFile:
     keys = defaults
     if "expand" not in defaults:
-        document = load_yaml(location, path)
+        document = load_yaml(source, path) if isinstance(source, Path) else source
         has_expand = "expand" in document.section(["expand"], others=True)
         ours = [key for key in _KEYS if not has_expand or key not in ("grid", "cells")]
         keys = document.section(ours, others=has_expand).over(defaults, merge=["env", "params", "slurm"])
     command = keys.required("command")
+    given = None if isinstance(source, Path) else source.plain()
     if "expand" in keys:
-        rows = from_function(keys, location, path, inventory.project, room)
+        contents = load_foreign_yaml(source, path) if isinstance(source, Path) else given
+        rows = from_function(keys, contents, path, inventory.project, room, say)
     else:
         rows = from_grid(keys, room)
     params = {name for names in {tuple(row) for row in rows} for name in names}
     recipe = _recipe(keys, command, params)
-    if "config" in set(recipe["names"]) - params and Path(path).is_absolute():
-        raise command.error(f"uses {{config}}, but {path} lies outside the project, so no node has it")
+    if "config" in set(recipe["names"]) - params:
+        if given is not None:
+            raise command.error("uses {config}, but this sweep is a mapping, so there is no file to name")
+        if Path(path).is_absolute():
+            raise command.error(f"uses {{config}}, but {path} lies outside the project, so no node has it")
     outputs = [_output(item) for item in keys.or_blank("outputs").items()]
     cells = _cells(keys, path, rows, params, recipe["names"])
-    return SweepFile(path, keys, cells, outputs, recipe)
+    return SweepFile(path, keys, cells, outputs, recipe, given)
+
+
+def _result_file(value: Value) -> str:
+    path = PurePosixPath(value.text().strip().removeprefix("{out}/"))
+    if path.is_absolute() or not path.parts or ".." in path.parts or str(path).startswith("~"):
+        raise value.error(f"expected a file inside {{out}}, such as metrics.json, found {value.text()!r}")
+    if re.search(r"\{.*\}", str(path)):
+        raise value.error("takes no placeholders: each cell has its own {out}, so one name serves them all")
+    return str(path)
 
 
 def _output(value: Value) -> str:
@@ -94,11 +129,12 @@ def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, A
         "command": command.spec,
         "env": env,
         "names": sorted(used - (_KNOWN_ON_THE_NODE - params)),
-        "needs_out": "out" in used,
+        "needs_out": "out" in used or "result_file" in keys,
         "cwd": keys.read("cwd", Value.inner_path, "."),
         "timeout": keys.optional("timeout", Value.seconds),
         "retries": keys.read("retries", Value.integer, 0),
         "has_cost": "cost" in keys,
+        **({"result_file": _result_file(keys["result_file"])} if "result_file" in keys else {}),
     }
 
 
