@@ -162,6 +162,7 @@ class Inventory:
             user=ssh_word(part(user)) if user else shared.user,
             port=part(port).port() if port else shared.port,
             identity=shared.identity,
+            proxy_jump=shared.proxy_jump,
             workdir=shared.workdir,
             python=shared.python,
             env=shared.env,

@@ -10,7 +10,7 @@ from typing import Any
 from ..config.value import Section, Value
 
 NODE_KEYS = (
-    *("host", "user", "port", "identity", "lan_ip", "slots", "speed", "gpus"),
+    *("host", "user", "port", "identity", "proxy_jump", "lan_ip", "slots", "speed", "gpus"),
     *("tags", "workdir", "python", "env", "local", "enabled"),
 )
 MAX_SLOTS = 4096
@@ -34,9 +34,11 @@ class Node:
     env: dict[str, str] = field(default_factory=dict)
     local: bool = False
     enabled: bool = True
+    proxy_jump: str | None = None
+    """The value of ssh's ProxyJump option."""
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value or key != "proxy_jump"}
 
 
 def read_node(alias: str, keys: Section, folder: Path, workdir: str) -> Node:
@@ -48,6 +50,7 @@ def read_node(alias: str, keys: Section, folder: Path, workdir: str) -> Node:
         user=keys.optional("user", ssh_word),
         port=keys.optional("port", Value.port),
         identity=keys.optional("identity", lambda value: existing_file(value, folder)),
+        proxy_jump=keys.optional("proxy_jump", jump_hosts),
         lan_ip=keys.optional("lan_ip", ssh_word),
         slots=_slots(keys["slots"]) if "slots" in keys else 1,
         speed=keys.optional("speed", Value.positive),
@@ -65,6 +68,15 @@ def ssh_word(value: Value) -> str:
     if not re.fullmatch(r"[\w:][\w.:@%+\\-]*", word):
         raise value.error(f"'{word}' is not a host name, an address or a user name")
     return word
+
+
+def jump_hosts(value: Value) -> str:
+    """As ProxyJump has them. ssh puts them into a shell command, so only plain destinations are taken."""
+    hops = [hop.strip().removeprefix("ssh://") for text in value.texts() for hop in text.split(",")]
+    for hop in hops or [""]:
+        if not re.fullmatch(r"(?:\w[\w.@+-]*@)?(?:\w[\w.+-]*|\[[\da-fA-F:.]+\])(?::\d{1,5})?", hop):
+            raise value.error(f"'{hop}' is not a jump host such as me@gate:22")
+    return ",".join(hops)
 
 
 def split_destination(destination: str) -> tuple[str | None, str, str | None]:
