@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 
+from ..common import children
 from ..common.files import free_bytes
-from ..common.processes import HAS_PROC, find_program, output_of
+from ..common.processes import HAS_PROC, output_of
 from ..protocol.facts import CountBusySlots, GetFacts, GetLoginAddress, HasProgram, NodeFacts
 from ..protocol.request import handles
 from .reservations import Reservations, busy_slots
@@ -40,7 +41,7 @@ def login_address(session: Session) -> str | None:
 @handles(HasProgram)
 def has_program(session: Session, name: str) -> bool:
     try:
-        path = find_program(name, session.env.get("PATH") or os.environ.get("PATH", os.defpath))
+        path = children.find_program(name, session.environment.get("PATH", os.defpath))
     except FileNotFoundError:
         return False
     return os.access(os.path.join(session.workdir, path), os.X_OK)
@@ -49,11 +50,21 @@ def has_program(session: Session, name: str) -> bool:
 def gpus(session: Session) -> list[str]:
     """Their names, where NVIDIA's or AMD's tool is installed."""
     if has_program(session, name="nvidia-smi"):
-        return re.findall(r"^GPU \d+: (.*?)(?: \(UUID.*)?$", output_of("nvidia-smi", "-L"), re.M)
+        return re.findall(r"^GPU \d+: (.*?)(?: \(UUID.*)?$", tool_output(session, "nvidia-smi", "-L"), re.M)
     if has_program(session, name="rocm-smi"):
-        listing = output_of("rocm-smi", "--showproductname")
+        listing = tool_output(session, "rocm-smi", "--showproductname")
         return re.findall(r"^GPU\[\d+\]\s*: Card series:\s*(.*?)\s*$", listing, re.M | re.I)
     return []
+
+
+def tool_output(session: Session, *argv: str, timeout: float = 10) -> str:
+    """What a program prints in the node's environment. It is empty if the program is missing or hangs."""
+    folder = session.workdir if os.path.isdir(session.workdir) else "/"
+    try:
+        done = children.run(list(argv), {**session.environment, "LC_ALL": "C"}, folder, timeout=timeout)
+    except OSError:
+        return ""
+    return "" if done.code is None else done.stdout
 
 
 def _memory() -> tuple[int | None, int | None]:

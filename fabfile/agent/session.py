@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import select
 from typing import Any
 
 from ..common.command import expand_home
+from ..common.environment import resolve
 from ..common.wire import Wire
 from ..protocol.hello import NodeSettings
 
@@ -16,9 +18,22 @@ class Session:
         self.alias: str = node["alias"]
         self.workdir = expand_home(node["workdir"])
         self.python: str = os.path.expanduser(node["python"])
-        self.env: dict[str, str] = node["env"]
+        self.unresolved_env = node["env"]
+        """The node's `env` as it was written, for cells that extend the values of another machine."""
+        self.env = resolve(node["env"], os.environ)
+        """The node's `env` with the values that it has here."""
         self.kept: dict[str, Any] = {}
         """What an operation keeps between requests."""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The whole environment for a program that is run on the user's behalf."""
+        return {**os.environ, **self.env}
+
+    def check_controller(self, pause: float = 0) -> None:
+        """Waits for at most `pause` seconds, and raises EOFError if the controller has gone."""
+        if select.select([0], [], [], pause)[0]:
+            self.wire.fill()
 
     @property
     def state(self) -> str:

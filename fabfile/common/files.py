@@ -15,6 +15,16 @@ from .errors import RefusedError
 from .wire import CHUNK, write_all
 
 
+def flush(fd: int) -> None:
+    """Returns once the content of a file, or the names in a folder, would survive a power cut."""
+    # On macOS fsync leaves the data in the drive's cache. Some of its file systems refuse the full flush.
+    if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, full_flush)
+            return
+    os.fsync(fd)
+
+
 def replace_file(path: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
     """Afterwards `path` holds all of the new content, or still all of the old."""
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
@@ -23,7 +33,7 @@ def replace_file(path: str, chunks: Iterable[bytes], *, durable: bool = False) -
             file.writelines(chunks)
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                flush(file.fileno())
         os.replace(draft, path)
     except BaseException as error:
         remove_file(draft)

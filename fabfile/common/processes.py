@@ -15,11 +15,16 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from . import children
+from .limits import allow_more_files
+
+Identity = list[Any]
+"""A pid, its start time and the boot's id. It is a list because records store it as one."""
+
 GRACE = 3.0
 """Seconds between SIGTERM and SIGKILL."""
 
 HAS_PROC = os.path.exists("/proc/self/stat")
-_IGNORED_BY_PARENTS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -28,44 +33,15 @@ def new_mark() -> str:
     return "FABFLEET_MARK_" + os.urandom(8).hex()
 
 
-def spawn(argv: list[str], env: Mapping[str, str], cwd: str, stdout: int, stderr: int) -> int:
-    """Starts a process in a group of its own. Changes this process's folder, so it is not for threads."""
-    os.chdir(cwd)
-    start = functools.partial(
-        os.posix_spawn,
-        find_program(argv[0], env.get("PATH", os.defpath)),
-        argv,
-        env,
-        file_actions=[
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_DUP2, stdout, 1),
-            (os.POSIX_SPAWN_DUP2, stderr, 2),
-        ],
-        setsigdef=_IGNORED_BY_PARENTS,
-    )
-    try:
-        return start(setsid=True)
-    except NotImplementedError:
-        return start(setpgroup=0)
+def spawn(argv: list[str], env: Mapping[str, str], cwd: str, stdout: int, stderr: int) -> int:  # UNTYPED
+    return children.spawn(argv, env, cwd, stdout, stderr).pid
 
 
-def find_program(name: str, path: str) -> str:
-    if "/" in name:
-        return name
-    for folder in path.split(os.pathsep):
-        candidate = os.path.join(folder, name)
-        if os.path.isfile(candidate) and os.access(candidate, os.X_OK):
-            return candidate
-    raise FileNotFoundError(2, "No such program on the PATH", name)
+def detach(argv: list[str], log: str, env: Mapping[str, str] | None = None) -> int:  # UNTYPED
+    return children.detach(argv, log, env).pid
 
 
-def detach(argv: list[str], log: str, env: Mapping[str, str] | None = None) -> int:
-    """Starts a process that outlives this login."""
-    fd = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    try:
-        return spawn(argv, os.environ if env is None else env, "/", fd, fd)
-    finally:
-        os.close(fd)
+find_program = children.find_program  # UNTYPED
 
 
 def exit_code(status: int) -> int:
@@ -75,6 +51,7 @@ def exit_code(status: int) -> int:
 
 def supervise() -> None:
     """Keeps orphaned descendants as this process's children on Linux, and keeps a Mac awake meanwhile."""
+    allow_more_files()
     with contextlib.suppress(ImportError, OSError, AttributeError):
         if sys.platform == "darwin":
             detach(["caffeinate", "-i", "-w", str(os.getpid())], os.devnull)
@@ -166,16 +143,16 @@ def family(leaders: Iterable[int], mark: str | None) -> set[int]:
     me = os.getpid()
     found = set(leaders)
     groups = found - {me}
-    children: dict[int, list[int]] = {}
+    offspring: dict[int, list[int]] = {}
     alive = set()
     for pid, parent, group, marked in _table(mark):
         alive.add(pid)
-        children.setdefault(parent, []).append(pid)
+        offspring.setdefault(parent, []).append(pid)
         if marked or group in groups:
             found.add(pid)
     unvisited = list(found)
     while unvisited:
-        new = set(children.get(unvisited.pop(), ())) - found
+        new = set(offspring.get(unvisited.pop(), ())) - found
         found |= new
         unvisited += new
     return (found & alive) - {me}

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import json
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, cast
 
 from ..common.command import quote
 from ..common.wire import Wire
 from ..errors import NodeError, UnreachableError
 from ..protocol.request import Frame, Reply, Request, StreamingRequest
+from .agent_package import PACKAGE, agent_digest, agent_sources
 from .connection import NodeConnection, new_marker, shell_path
-
-PACKAGE = "fabfleet_agent"
 
 # The node's own Python may be one that project.setup has yet to build, so python3 stands in.
 _LOGIN = """{{ for python in {python} python3; do
@@ -49,17 +45,8 @@ except OSError as error:
         os._exit(200)"""
 
 
-@functools.cache
-def agent_files() -> tuple[str, dict[str, str]]:
-    """The agent's sources by file name, and a digest of them."""
-    root = Path(__file__).parent.parent
-    paths = [
-        path for name in ("common", "protocol", "scheduling", "agent") for path in (root / name).rglob("*.py")
-    ]
-    files = {"__init__.py": ""} | {
-        str(p.relative_to(root)): p.read_text(encoding="utf-8") for p in sorted(paths)
-    }
-    return hashlib.sha256("".join(files.values()).encode()).hexdigest()[:16], files
+def agent_files() -> tuple[str, dict[str, str]]:  # UNTYPED
+    return agent_digest(), {name: source.decode() for name, source in agent_sources().items()}
 
 
 class AgentClient:

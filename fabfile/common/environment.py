@@ -1,0 +1,106 @@
+"""The rule for every `env`: a variable that names itself extends the value beneath it.
+
+In `PATH: "~/bin:$PATH"`, `$PATH` or `${PATH}` is the value beneath, and `~` or `$HOME` at the start of a part
+is the home folder. Every other value is literal, and no text is ever run.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from .command import quote
+
+_HOME = r"(?:~|\$HOME|\$\{HOME\})(?=/|\Z)|~[\w.-]+(?=/)"
+
+
+def extends(name: str, value: str) -> bool:
+    return "$" in value and (bool(re.search(_reference(name), value)) or value.endswith(_nothing(name)))
+
+
+def resolve(env: Mapping[str, str], beneath: Mapping[str, str]) -> dict[str, str]:
+    """The values that `env` has on this machine. Only its own variables are returned."""
+    return {
+        name: _fill(name, value, beneath.get(name, ""), at_home=True) if extends(name, value) else value
+        for name, value in env.items()
+    }
+
+
+def extended(beneath: Mapping[str, str], *layers: Mapping[str, str]) -> dict[str, str]:
+    """A whole environment: `beneath` with each layer applied in turn."""
+    result = dict(beneath)
+    for layer in layers:
+        result.update(resolve(layer, result))
+    return result
+
+
+def combine(*layers: Mapping[str, str]) -> dict[str, str]:
+    """One `env` with the effect of all the layers, lowest first, for a node to resolve later."""
+    result: dict[str, str] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            if name in result and _names_itself(name, value):
+                lower = re.sub(_reference(name), f"${{{name}}}", result[name])
+                needs_home = lower.endswith(_nothing(name)) or any(_parts(name, value)[0])
+                value = _fill(name, value, lower.removesuffix(_nothing(name)), at_home=False)
+                if needs_home and not extends(name, value):
+                    value += _nothing(name)
+            result[name] = value
+    return result
+
+
+def exports(env: Mapping[str, str]) -> str:
+    """The same rule as commands for sh, each of which ends in `; `. The names must be valid ones."""
+    # These come first, so that they see the node's own HOME.
+    commands = [_extension(name, value) for name, value in env.items() if extends(name, value)]
+    commands += [f"export {name}={quote(value)}; " for name, value in env.items() if not extends(name, value)]
+    return "".join(commands)
+
+
+def _reference(name: str) -> str:
+    return rf"\${re.escape(name)}(?![A-Za-z0-9_])|\$\{{{re.escape(name)}\}}"
+
+
+def _names_itself(name: str, value: str) -> bool:
+    return bool(re.search(_reference(name), value))
+
+
+def _nothing(name: str) -> str:
+    """sh's way to name a variable and get nothing. It keeps `~` alive in a value that `combine` has filled."""
+    return f"${{{name}:+}}"
+
+
+def _parts(name: str, value: str) -> tuple[list[str], list[list[str]]]:
+    """For each part between colons: how it names a home folder, and its texts around the references."""
+    homes, texts = [], []
+    for part in value.removesuffix(_nothing(name)).split(":"):
+        home = None if re.match(_reference(name), part) else re.match(_HOME, part, re.ASCII)
+        homes.append(home[0] if home else "")
+        texts.append(re.split(_reference(name), part[len(homes[-1]) :]))
+    return homes, texts
+
+
+def _fill(name: str, value: str, beneath: str, *, at_home: bool) -> str:
+    parts = []
+    for home, texts in zip(*_parts(name, value)):
+        if at_home and home:
+            home = os.path.expanduser(home if home[0] == "~" else "~")
+        # An empty part of a path would mean the current folder.
+        if beneath or texts != ["", ""]:
+            parts.append(home + beneath.join(texts))
+    return ":".join(parts)
+
+
+def _extension(name: str, value: str) -> str:
+    word = ""
+    for home, texts in zip(*_parts(name, value)):
+        if texts == ["", ""]:
+            word += f'"${{{name}:+:${name}}}"'
+            continue
+        if re.match(r"~.", home):  # sh expands ~user only when the slash after it is not quoted
+            home, texts = home + "/", [texts[0][1:], *texts[1:]]
+        elif home:
+            home = '"$HOME"'
+        word += ":" + home + f'"${{{name}-}}"'.join(map(quote, texts))
+    return f'{name}={word}; export {name}="${{{name}#:}}"; '
