@@ -1,9 +1,11 @@
 """Every test in this folder runs once for each release, against the code that git has for it."""
 
+import compileall
 import subprocess
 import sys
 
 import pytest
+from compat.comparing import differences
 
 from support.fleet import REPOSITORY
 from support.waiting import lacking, need
@@ -38,8 +40,22 @@ def release(request, tmp_path_factory):
     archive = subprocess.check_output([*git, "archive", commit])
     subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
     (tree / "fabfleet").symlink_to("fabfile")  # the name that it is installed under
+    compileall.compile_dir(tree / "fabfile", quiet=1)
     found = Release(version, tree, module)
     # Today's code is installed under the same name, and must not answer in its place.
     ask = found.python("import fabfleet; print(fabfleet.__file__, fabfleet.__version__)")
     assert subprocess.check_output(ask, text=True) == f"{tree}/fabfleet/__init__.py {version}\n"
     return found
+
+
+@pytest.fixture
+def same_answer(release):
+    """Runs a task that changes nothing with both programs, and returns the document that they agree on."""
+
+    def ask(fleet, *words, expect=0):
+        old = fleet.run(*words, "--json", expect=expect, program=release.program).json
+        new = fleet.run(*words, "--json", expect=expect).json
+        assert not differences(old, new), words
+        return old
+
+    return ask
