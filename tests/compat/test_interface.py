@@ -95,7 +95,7 @@ SECTIONS = {
         "--job",
         JOB,
         "--identity",
-        "absent",
+        "../../key",
         "--manifest",
         "absent.json",
     ],
@@ -235,3 +235,20 @@ def test_a_lost_node_bad_input_and_ctrl_c_give_the_released_statuses(fleet, trac
         trace.wait_for("start", 1)
         running.interrupt()
         assert [*statuses, running.finish(None).returncode] == [1, 1, 2, 2, 2, 2, 2, 130]
+
+
+def test_a_launched_job_gets_the_released_variables(lan, release):
+    lan.add_nodes(a=1, b=1)
+    hosts = [{"host": "b", "workers": 1}, {"host": "a", "servers": 1, "workers": 2, "chief": True}]
+    lan.write("cluster.yaml", {"nodes": hosts})
+    seen = {}
+    for run, program in {"old": release.program, "new": FABFLEET}.items():
+        lan.run("launch", "-c", "cluster.yaml", "--run", run, "--env", "A=b c", "--", "env", program=program)
+        logs = lan.run("logs", "--run", run, "--json").json["logs"]
+        # The mark and the details of the login differ between any two runs.
+        seen[run] = {
+            process: dict(re.findall(r"^(?!FABFLEET_MARK|SSH_)(\w+)=(.*)$", log, re.M))
+            for process, log in logs.items()
+        }
+    assert len(seen["old"]) == 5 and seen["old"]["worker-2"]["NODE_RANK"] == "1"
+    assert not differences(seen["old"], seen["new"])
