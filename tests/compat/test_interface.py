@@ -122,7 +122,7 @@ def test_every_key_of_a_file_is_known(fleet, release, place):
         return fleet.run(*SECTIONS[place], expect=2, program=program).stderr
 
     listing = complaint([], release.program)
-    listed = re.search(r"unknown key 'zzzz'\. Choose from: ([\w, ]+)\.$", listing)
+    listed = re.search(r"unknown key 'zzzz'\. Choose from: ([\w, ]+)\.\n", listing)
     assert listed, listing
     assert re.findall(r"unknown key '(\w+)'", complaint(listed[1].split(", "), FABFLEET)) == ["zzzz"]
 

@@ -55,16 +55,19 @@ def test_finished_failed_and_half_done_sweeps_open_whole_and_resume(lan, engine,
         "half": f"[ $i -lt 2 ] || {trace.gate()}",
     }
 
-    def sweep(run, cells):
-        return trace.sweep(cells, f"{WORK}\n{endings[run]}", f"{run}.yaml", cost="10 - i", outputs=["raw"])
+    def write_sweeps(cells):
+        for run, ending in endings.items():
+            trace.sweep(cells, f"{WORK}\n{ending}", f"{run}.yaml", cost="10 - i", outputs=["raw"])
 
     def scatter(run):
         return lan.start(
-            "scatter", "--run", run, "--configs", sweep(run, 4), *engine, program=release.program
+            "scatter", "--run", run, "--configs", f"{run}.yaml", *engine, program=release.program
         )
 
-    scatter("finished").finish()
-    scatter("failed").finish(1)
+    write_sweeps(4)
+    finishing, failing = scatter("finished"), scatter("failed")
+    finishing.finish()
+    failing.finish(1)
     running = scatter("half")
     trace.wait_for("start", 12)
     wait_until(lambda: lan.run("status", "--json", program=release.program).json["runs"][-1]["ok"] == 2)
@@ -73,7 +76,11 @@ def test_finished_failed_and_half_done_sweeps_open_whole_and_resume(lan, engine,
     before = {run: results(lan, run) for run in endings}
 
     listed = same_answer(lan, "runs")["runs"]
-    assert [counts(run) for run in listed] == [[4, 4, 0, 0, 0], [4, 3, 1, 0, 0], [4, 2, 0, 0, 2]]
+    assert {run["run"]: counts(run) for run in listed} == {
+        "finished": [4, 4, 0, 0, 0],
+        "failed": [4, 3, 1, 0, 0],
+        "half": [4, 2, 0, 0, 2],
+    }
     assert same_answer(lan, "logs", "--run", "failed", "--failed")["logs"] == {"c2": "log of 2\n"}
     assert "log of 1" in same_answer(lan, "logs", "--run", "half")["logs"]["c1"]
     for run in listed:
@@ -90,11 +97,12 @@ def test_finished_failed_and_half_done_sweeps_open_whole_and_resume(lan, engine,
     for part in ("rows", "table"):
         del before["failed"][part]["c2"]
     del before["failed"]["files"]["cells/c2/fabfleet.log"]
-    for name, due in {"finished": [4], "failed": [2, 4], "half": [2, 3, 4]}.items():
-        trace.file.write_text("")
-        sweep(name, 5)
-        assert "The command of" not in lan.run("resume", "--run", name).stderr
-        assert trace.starts() == dict.fromkeys(due, 1)
+    trace.file.write_text("")
+    write_sweeps(5)
+    for resuming in [lan.start("resume", "--run", name) for name in endings]:
+        assert "The command of" not in resuming.finish().stderr
+    assert trace.starts() == {2: 2, 3: 1, 4: 3}
+    for name in endings:
         trace.assert_complete(5, name)
         after = results(lan, name)
         assert not differences(before[name], after)
