@@ -1,6 +1,36 @@
 """fabfleet: the machines that you can SSH into, as a cluster. Only the names in `__all__` are public."""
 
-from .cli import ns
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-__all__ = ["__version__", "ns"]
+from .errors import FleetError, InputError, NodeError, RunBusyError, UnreachableError, WaitTimeoutError
+
+__version__ = "0.2.0"
+__all__ = [
+    "Cluster",
+    "FleetError",
+    "InputError",
+    "NodeError",
+    "Run",
+    "RunBusyError",
+    "UnreachableError",
+    "WaitTimeoutError",
+    "__version__",
+    "ns",
+]
+
+if TYPE_CHECKING:
+    from .api.cluster import Cluster
+    from .api.run import Run
+    from .cli import ns
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Loaded on first use: `ns` extends Invoke's parser, and listing tasks does not need the library.
+        modules = {"Cluster": ".api.cluster", "Run": ".api.run", "ns": ".cli"}
+        if name not in modules:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(modules[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

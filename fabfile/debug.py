@@ -6,12 +6,23 @@ variable, a token, a password, a command or a request's fields, since run folder
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import logging
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+MAX_LOG_BYTES = 5 * 10**6
+"""A full debug.log becomes debug.log.1, so a run of many days keeps at most twice this."""
+_LINES_BEFORE_A_RUN = 2000
+_REPEAT_SECONDS = 30
+_SHORTEST_SECRET = 6
 
 log = logging.getLogger("fabfleet")
+log.setLevel(logging.DEBUG)
+log.propagate = False  # or a program's own logging.basicConfig() would print all of it
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
@@ -19,3 +30,95 @@ def start_thread(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
     thread.start()
     return thread
+
+
+class FewerRepeats(logging.Filter):
+    """Polling repeats a message many times a second. Messages that differ only in numbers count as one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: dict[tuple[object, ...], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        key = (record.msg, *(str(each) for each in record.args or () if not isinstance(each, int | float)))
+        if record.created < self._shown.get(key, 0) + _REPEAT_SECONDS:
+            return False
+        self._shown[key] = record.created
+        return True
+
+
+class _CallLog(logging.Handler):
+    """The messages of one call of the library. They wait in memory until the call knows its run."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        super().__init__()
+        self._secrets = sorted(
+            {each for each in secrets if len(each) >= _SHORTEST_SECRET}, key=len, reverse=True
+        )
+        self._waiting: deque[logging.LogRecord] = deque(maxlen=_LINES_BEFORE_A_RUN)
+        self._file: logging.Handler | None = None
+        self.addFilter(lambda _: _current.get() is self)
+        self.addFilter(FewerRepeats())
+
+    def keep_in(self, path: Path) -> None:
+        from logging.handlers import RotatingFileHandler
+
+        self.close()
+        file = RotatingFileHandler(
+            path,
+            maxBytes=MAX_LOG_BYTES,
+            backupCount=1,
+            encoding="utf-8",
+            delay=True,
+            errors="backslashreplace",
+        )
+        file.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(message)s"))
+        file.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk stops no work
+        while self._waiting:
+            file.handle(self._waiting.popleft())
+        self._file = file
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        for secret in self._secrets:
+            text = text.replace(secret, "[hidden]")
+        # Further lines quote the output of users' programs.
+        record = logging.makeLogRecord(vars(record) | {"msg": text.partition("\n")[0], "args": ()})
+        if file := self._file:
+            file.handle(record)
+        else:
+            self._waiting.append(record)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
+        super().close()
+
+
+_current: contextvars.ContextVar[_CallLog | None] = contextvars.ContextVar("call_log", default=None)
+
+
+@contextlib.contextmanager
+def recording(secrets: Iterable[str]) -> Iterator[None]:
+    """Gathers the messages of this thread and of those it starts, with `secrets` blanked out."""
+    handler = _CallLog(secrets)
+    outer = _current.get()
+    _current.set(handler)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        _current.set(outer)
+        handler.close()
+
+
+def keep_log_in(path: Path) -> None:
+    """Writes what has been gathered, and all that follows, to a run's file."""
+    if handler := _current.get():
+        handler.keep_in(path)
+
+
+log.addHandler(logging.NullHandler())

@@ -8,6 +8,8 @@ Say = Callable[[str], None]
 
 
 class FleetError(Exception):
+    """Its text is what the command line prints after `error:`."""
+
     exit_status = 1
 
 
@@ -15,6 +17,14 @@ class InputError(FleetError):
     """A mistake in a file or flag, found before anything was started."""
 
     exit_status = 2
+
+
+class RunBusyError(InputError):
+    """Another controller is attached to the run."""
+
+
+class WaitTimeoutError(FleetError, TimeoutError):
+    """`Run.wait` gave up. The run goes on."""
 
 
 class NodeError(FleetError):

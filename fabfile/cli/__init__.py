@@ -1,14 +1,14 @@
-"""The tasks: read flags, call a capability, print.
+"""The tasks: read flags, call api/, print.
 
 Each task imports what it needs when it runs, so that listing and completing tasks stays quick.
 """
 
 from invoke.collection import Collection
 
-from . import health, nodes, rental, runs, sweeps, training, workers
+from . import files, health, nodes, remote, rental, runs, sweeps, training, workers
 from .task import FleetTask
 
-_MODULES = (nodes, sweeps, runs, workers, training, health, rental)
+_MODULES = (nodes, files, remote, sweeps, runs, workers, training, health, rental)
 
 ns = Collection(
     *(task for module in _MODULES for task in vars(module).values() if isinstance(task, FleetTask))

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import logging
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..debug import FewerRepeats, log
 from ..reports.text import printable
 
 
@@ -25,3 +28,21 @@ def say_failures(reasons: Mapping[str, str]) -> None:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.INFO:  # the others have been said already
+            say(f"{time.strftime('%H:%M:%S')} {record.getMessage()}")
+
+
+@contextlib.contextmanager
+def showing_the_log(wanted: bool) -> Iterator[None]:
+    handler = _ToStderr()
+    handler.addFilter(FewerRepeats())
+    if wanted:
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,89 +1,71 @@
-"""What a task was given, read with the same types and errors as settings in files."""
+"""What a task was given on the command line."""
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from ..config.placeholders import Command, compile_command, literal_command
-from ..config.value import Section, Value
+from ..api.cluster import Cluster
+from ..api.options import Words
 from ..errors import InputError, suggest
-from ..inventory.inventory import Inventory, find_inventory
-from ..inventory.node import Node
 from .console import print_json, say
 from .parser import attribute
 
 if TYPE_CHECKING:
-    from ..runs.folder import RunFolder
+    from ..api.run import Run
     from .task import Flag
 
+_FOR_THE_COMMAND_LINE = ("inventory", "nodes", "exclude", "json", "verbose")
 
-class Flags(Section):
-    """The flags that were given, by name: `flags.read("count", Value.count, 1)`, `"json" in flags`."""
+
+class Flags(dict[str, Any]):
+    """The flags that were given, with `_` for `-`. Their values are checked by the method that takes them."""
 
     def __init__(
         self, task: str, known: tuple[Flag, ...], given: dict[str, Any], hosts: list[str], words: list[str]
     ) -> None:
-        super().__init__(Value(None, task))
-        self.words = words
-        """What followed `--`, exactly as typed."""
+        names = [attribute(flag.name) for flag in known]
+        for name in given.keys() - set(names):
+            raise InputError(f"{task} has no flag '{name}'. {suggest(name, names)}")
+        super().__init__(
+            (name, data)
+            for name, data in given.items()
+            if data is not None and data is not False and data != []
+        )
         self._hosts = hosts
-        by_attribute = {attribute(flag.name): flag for flag in known}
-        for name, data in given.items():
-            if name not in by_attribute:
-                raise InputError(f"{task} has no flag '{name}'. {suggest(name, by_attribute)}")
-            if data is None or data is False or data == []:
-                continue
-            flag = by_attribute[name]
-            source = f"--{flag.name}"
-            data = [Value(item, source) for item in data] if isinstance(data, list | tuple) else data
-            self[flag.name] = Value(os.fspath(data) if isinstance(data, os.PathLike) else data, source)
-
-    def required(self, key: str) -> Value:
-        if key not in self:
-            raise InputError(f"{self.origin.source} needs --{key}")
-        return self[key]
+        if words and "cmd" in self:
+            raise InputError("give the command with --cmd or after --, not both")
+        if words:
+            self["cmd"] = Words(words)
 
     @functools.cached_property
-    def inventory(self) -> Inventory:
-        return find_inventory(self.optional("inventory", Value.text))
-
-    @property
-    def names_nodes(self) -> bool:
-        return bool(self._hosts) or "nodes" in self
-
-    @property
-    def node_choice(self) -> dict[str, Any]:
-        """As it can be stored, to choose again from a later hosts.yaml."""
+    def cluster(self) -> Cluster:
         if self._hosts and "nodes" in self:
             raise InputError("-H and --nodes mean the same: give only one of them")
-        return {
-            "nodes": ",".join(self._hosts) or self.optional("nodes", Value.text),
-            "strangers": bool(self._hosts),
-        }
+        return Cluster(
+            self.get("inventory"),
+            self._hosts or self.get("nodes"),
+            exclude=self.get("exclude"),
+            adhoc_hosts=bool(self._hosts),
+            on_message=say,
+        )
 
-    @functools.cached_property
-    def nodes(self) -> list[Node]:
-        return self.inventory.chosen(self.node_choice)
+    def arguments(self, *, without: Collection[str] = ()) -> dict[str, Any]:
+        """As keywords for the task's method, where `--run` is `name`."""
+        skipped = {*_FOR_THE_COMMAND_LINE, *without}
+        return {"name" if key == "run" else key: data for key, data in self.items() if key not in skipped}
 
-    def command(self, known: Collection[str]) -> Command:
-        """From --cmd, with these placeholders, or from the words after `--`, with none."""
-        if self.words and "cmd" in self:
-            raise InputError("give the command with --cmd or after --, not both")
-        return literal_command(self.words) if self.words else compile_command(self.required("cmd"), known)
+    def take(self, name: str) -> Any:
+        """Removes a flag that its method requires. The method says so if it is missing."""
+        return self.pop(name, None)
 
     def existing_run(
         self, *, ask: bool = False, kinds: Collection[str] = (), stopped_too: bool = False
-    ) -> RunFolder:
+    ) -> Run:
         """With `ask`, several unfinished runs are a question, not a reason to take the latest."""
-        from ..runs.folder import find_run
-
-        return find_run(
-            self.inventory.project, self.get("run"), _ask_which if ask else None, kinds, stopped_too
-        )
+        return self.cluster._find_run(self.get("run"), _ask_which if ask else None, kinds, stopped_too)
 
     def answer(self, document: Any, text: str) -> None:
         """Prints the task's result: the document under `--json`, else the text."""

@@ -1,16 +1,15 @@
-"""A gang's output in the terminal."""
+"""The output of launched processes in the terminal."""
 
 import sys
 
-from ..gang.gang import OnLine
-from ..gang.process import STDOUT, Process
+from ..api.workers import OnOutput
 from ..reports.text import printable
 
 
-def line_printer(keep_stdout_clear: bool) -> OnLine:
-    def show(process: Process, stream: int, line: str) -> None:
-        file = sys.stdout if stream == STDOUT and not keep_stdout_clear else sys.stderr
-        file.write(printable(f"{process.tag} {line}") + "\n")
+def line_printer(keep_stdout_clear: bool) -> OnOutput:
+    def show(tag: str, line: str, is_stderr: bool) -> None:
+        file = sys.stderr if is_stderr or keep_stdout_clear else sys.stdout
+        file.write(printable(f"{tag} {line}") + "\n")
         file.flush()
 
     return show

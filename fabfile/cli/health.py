@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
+from ..reports.text import printable
 from .task import INTERRUPTED, INVENTORY, JSON, NO_SYNC, NODES, Flag, task
 
 if TYPE_CHECKING:
-    from ..health.options import Options
-    from ..health.trial import Engine
     from .flags import Flags
 
 
@@ -21,13 +21,9 @@ if TYPE_CHECKING:
 )
 def doctor(flags: Flags) -> int:
     """Check what a run needs on each node and between nodes, and say how to fix each failure."""
-    from ..config.value import Value
-    from ..health.doctor import examine
     from ..reports.health import doctor_text
-    from .console import say
 
-    rounds = flags.read("rounds", Value.count, 31)
-    report = examine(flags.inventory, flags.nodes, 0 if "no-network" in flags else rounds, say)
+    report = flags.cluster.doctor(**flags.arguments())
     flags.answer(report.as_json(), doctor_text(report))
     return 0 if report.ok else 1
 
@@ -62,24 +58,11 @@ def doctor(flags: Flags) -> int:
 )
 def bisect(flags: Flags) -> int:
     """Find the node or link that makes a job fail or hang, or show that there is none."""
-    import shlex
-    import sys
-
-    from ..config.placeholders import NODE_NAMES
-    from ..config.value import Value
     from ..health import bisect_runner
-    from ..health.options import read_options
-    from ..reports.text import printable
-    from .console import say
+    from .signals import ended_like_ctrl_c
 
-    command = flags.command(NODE_NAMES) if flags.words or "cmd" in flags else None
-    options = read_options(
-        flags, flags.inventory, command, flags.read("cmd", Value.text, shlex.join(flags.words))
-    )
-    search = bisect_runner.BisectRunner(options, say)
-    search.keep_out_of_sync(flags.inventory)
-    summary = search.run(_engine(flags, options))
-    say(f"The logs, summary.txt and report.json are in {options.output_dir}")
+    with ended_like_ctrl_c():
+        summary = flags.cluster.bisect(**flags.arguments(without=["scancel_user_on_hang"]))
     # A terminal has just shown the trials, one by one.
     flags.answer(
         summary.as_json(), printable(summary.conclusion() if sys.stdout.isatty() else summary.text())
@@ -87,27 +70,3 @@ def bisect(flags: Flags) -> int:
     if summary.stopped_by == bisect_runner.INTERRUPTED:
         return INTERRUPTED
     return 0 if summary.finding.verdict == "healthy" else 1
-
-
-def _engine(flags: Flags, options: Options) -> Engine:
-    from ..errors import InputError
-    from ..health.slurm_trials import SlurmTrials
-    from ..health.ssh_trials import SshTrials
-    from ..inventory.names import expand_names
-    from .console import say
-
-    inventory, nodelist = flags.inventory, flags.get("nodelist")
-    if nodelist and flags.names_nodes:
-        raise InputError("name the nodes with --nodelist or with --nodes, not both")
-    if options.slurm:
-        names = [node.alias for node in flags.nodes] if flags.names_nodes else None
-        return SlurmTrials(
-            inventory, expand_names(nodelist) if nodelist else names, options.slurm, options, say
-        )
-    if nodelist and inventory.path is None:
-        expand_names(nodelist)
-        raise InputError(
-            "there is no hosts.yaml that lists these nodes. If they are Slurm's, add --engine slurm."
-        )
-    nodes = inventory.select(nodelist) if nodelist else flags.nodes
-    return SshTrials(inventory, nodes, options, "no-sync" not in flags, say)

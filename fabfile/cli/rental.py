@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
 
+from .console import say
 from .task import INVENTORY, Flag, task
 
 if TYPE_CHECKING:
-    from ..rental.request import Request
     from .flags import Flags
 
 _FLAGS = (
@@ -25,18 +28,15 @@ _FLAGS = (
 @task(*_FLAGS, Flag("write-hosts", "Write an inventory of the nodes and their GPUs to this new file."))
 def bootstrap(flags: Flags) -> int:
     """Start a provider's job on its rented nodes, without giving them your keys."""
-    from ..rental.request import BILLING, reminding_of_billing
-    from .console import say
+    from ..rental.request import BILLING
     from .rental_output import show_start
 
-    with reminding_of_billing(say):
-        request = _request(flags)
-        teardown_command = request.teardown_command(_program())
-        try:
-            members = request.bootstrap()
-        except KeyboardInterrupt:
-            say(f"\nAny node that had started keeps running. To stop the job there: {teardown_command}")
-            raise
+    teardown_command = _teardown_command(flags)
+    try:
+        members = flags.cluster.bootstrap(**_arguments(flags))
+    except KeyboardInterrupt:
+        say(f"\nAny node that had started keeps running. To stop the job there: {teardown_command}")
+        raise
     show_start(members, teardown_command)
     say(BILLING)
     return 0 if all(member.is_well for member in members) else 1
@@ -45,34 +45,25 @@ def bootstrap(flags: Flags) -> int:
 @task(*_FLAGS, Flag("write-hosts", "Ignored, so that bootstrap's flags can be given again."))
 def teardown(flags: Flags) -> int:
     """Stop a job on its rented nodes for good, keeping its folder. Billing goes on."""
-    from ..rental.request import BILLING, reminding_of_billing
-    from .console import say
+    from ..rental.request import BILLING
     from .rental_output import show_stop
 
-    with reminding_of_billing(say):
-        members = _request(flags).teardown()
+    flags.take("write_hosts")
+    members = flags.cluster.teardown(**_arguments(flags))
     show_stop(members)
     say(BILLING)
     return 1 if any(member.error for member in members) else 0
 
 
-def _request(flags: Flags) -> Request:
-    import functools
-
-    from ..errors import InputError
-    from ..rental.request import Request
-    from .console import say
+def _arguments(flags: Flags) -> dict[str, Any]:
     from .rental_output import ask_about_keys
 
-    if flags.names_nodes:
-        raise InputError("-H does not apply: the manifest names the nodes")
-    consent = functools.partial(ask_about_keys, accept="accept-new-keys" in flags)
-    return Request(flags, flags.inventory, consent, say)
+    consent = {"accept_new_keys": lambda keys: ask_about_keys(keys, accept="accept_new_keys" in flags)}
+    return {"job": None, "identity": None} | flags.arguments() | consent
 
 
-def _program() -> str:
-    import os
-    import sys
-
-    name = os.path.basename(sys.argv[0])
-    return name if name in ("inv", "invoke", "fab") else "fabfleet"
+def _teardown_command(flags: Flags) -> str:
+    program = os.path.basename(sys.argv[0])
+    names = ("job", "identity", "api", "manifest", "runtime", "inventory")
+    words = [word for name in names if name in flags for word in (f"--{name}", str(flags[name]))]
+    return shlex.join([program if program in ("inv", "invoke", "fab") else "fabfleet", "teardown", *words])

@@ -2,45 +2,43 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
+from ..reports.text import size
+from .console import say_failures
 from .task import INVENTORY, JSON, RUN, Flag, task
 
 if TYPE_CHECKING:
-    from ..runs.handle import RunHandle
+    from ..api.run import Run, RunStatus
     from .flags import Flags
 
 
-def _report(flags: Flags, handle: RunHandle, failures: dict[str, str], done: str = "") -> int:
-    from ..reports.tables import tally
-    from .console import say_failures
-    from .handles import describe_run
+def run_row(status: RunStatus) -> dict[str, Any]:
+    return {key: value for key, value in vars(status).items() if key != "node_errors"}
 
-    row = describe_run(handle)
-    flags.answer(
-        row | {"folder": str(handle.run.path), "node_errors": failures},
-        ("" if failures else done) + tally(row),
-    )
-    say_failures(failures)
-    return 1 if failures else 0
+
+def _report(flags: Flags, run: Run, status: RunStatus, done: str = "") -> int:
+    from ..reports.tables import tally
+
+    document = run_row(status) | {"folder": str(run.folder), "node_errors": status.node_errors}
+    flags.answer(document, ("" if status.node_errors else done) + tally(document))
+    say_failures(status.node_errors)
+    return 1 if status.node_errors else 0
 
 
 @task(INVENTORY, RUN, JSON)
 def collect(flags: Flags) -> int:
     """Fetch what has finished. Safe at any time, and any number of times."""
-    from .handles import open_handle
-
-    handle = open_handle(flags.existing_run(), flags.inventory)
-    return _report(flags, handle, handle.collect())
+    run = flags.existing_run()
+    return _report(flags, run, run.collect())
 
 
 @task(INVENTORY, RUN, JSON)
 def stop(flags: Flags) -> int:
     """End a run's processes on every node, and keep what has finished."""
-    from .handles import open_handle
-
-    handle = open_handle(flags.existing_run(ask=True), flags.inventory)
-    return _report(flags, handle, handle.stop(), "Stopped. ")
+    run = flags.existing_run(ask=True)
+    return _report(flags, run, run.stop(), "Stopped. ")
 
 
 @task(
@@ -53,21 +51,16 @@ def stop(flags: Flags) -> int:
 )
 def logs(flags: Flags) -> int:
     """Show the logs of a run's cells or processes, finished or running."""
-    from ..config.value import Value
     from ..errors import InputError
-    from .handles import open_handle
-    from .log_output import gather_logs, print_logs
+    from .log_output import print_logs
 
     if "follow" in flags and "json" in flags:
         raise InputError("--follow never ends in one document, so it does not go with --json")
-    run = flags.existing_run()
-    pieces = open_handle(run, flags.inventory).logs(
-        flags.optional("cell", Value.text), "failed" in flags, "follow" in flags
-    )
+    run, arguments = flags.existing_run(), flags.arguments(without=["run"])
     if "json" in flags:
-        flags.answer({"run": run.name, "logs": gather_logs(pieces)}, "")
+        flags.answer({"run": run.name, "logs": run.logs(**arguments)}, "")
     else:
-        print_logs(pieces, headed="cell" not in flags)
+        print_logs(run.stream_logs(**arguments), headed="cell" not in flags)
     return 0
 
 
@@ -75,10 +68,8 @@ def logs(flags: Flags) -> int:
 def runs(flags: Flags) -> int:
     """List the project's runs, as far as they have been collected. Contacts no node."""
     from ..reports.tables import run_table
-    from ..runs.folder import list_runs
-    from .handles import describe_run, open_handle
 
-    rows = [describe_run(open_handle(run, flags.inventory)) for run in list_runs(flags.inventory.project)]
+    rows = [run_row(run.status(ask_nodes=False)) for run in flags.cluster.runs()]
     flags.answer({"runs": rows}, run_table(rows) if rows else "There is no run yet.")
     return 0
 
@@ -86,30 +77,33 @@ def runs(flags: Flags) -> int:
 @task(
     Flag("all", "Every finished run.", bool),
     Flag("force", "Drop even what was not collected.", bool),
+    Flag("dry-run", "Only say what would be freed, and what would be kept.", bool),
     INVENTORY,
     RUN,
     JSON,
 )
 def clean(flags: Flags) -> int:
     """Free the nodes' disks of a run. Refuses to drop what was not collected."""
-    from ..runs.folder import list_runs
-    from .console import say_failures
-    from .handles import open_handle
-
-    every = "all" in flags and "run" not in flags
-    chosen = (
-        [run for run in list_runs(flags.inventory.project) if run.finished]
-        if every
-        else [flags.existing_run()]
-    )
-    errors = {run.name: open_handle(run, flags.inventory).clean("force" in flags).failures for run in chosen}
+    arguments, dry_run = flags.arguments(without=["run", "all"]), "dry_run" in flags
+    if "all" in flags and "run" not in flags:
+        cleaned = flags.cluster.clean_all(**arguments)
+    else:
+        run = flags.existing_run()
+        cleaned = {run.name: run.clean(**arguments)}
+    freed = {name: sum(each.freed.values()) for name, each in cleaned.items()}
+    removed = "would be removed from the nodes" if dry_run else "removed from the nodes"
     lines = [
-        f"{name}: removed from the nodes. Its folder here is kept." for name in errors if not errors[name]
+        f"{name}: {removed}. Its folder here is kept." for name, each in cleaned.items() if not each.failures
     ]
-    flags.answer({"runs": [{"run": name, "node_errors": errors[name]} for name in errors]}, "\n".join(lines))
-    for name, failures in errors.items():
-        say_failures({alias: f"{name} is kept, since {failure}" for alias, failure in failures.items()})
-    return 1 if any(errors.values()) else 0
+    lines.append(f"{'That would free' if dry_run else 'Freed'} {size(sum(freed.values()))}.")
+    rows = [
+        {"run": name, "node_errors": each.failures, "freed_bytes": freed[name]}
+        for name, each in cleaned.items()
+    ]
+    flags.answer({"runs": rows, "dry_run": dry_run}, "\n".join(lines))
+    for name, each in cleaned.items():
+        say_failures({alias: f"{name} is kept, since {why}" for alias, why in each.failures.items()})
+    return 1 if any(each.failures for each in cleaned.values()) else 0
 
 
 @task(
@@ -122,25 +116,7 @@ def clean(flags: Flags) -> int:
 )
 def report(flags: Flags) -> int:
     """Write one self-contained HTML page for a sweep or a benchmark."""
-    import os
-
-    from ..common.files import replace_file
-    from ..config.value import Value
-    from ..errors import InputError
-
     run = flags.existing_run(kinds=["sweep", "bench"])
-    if run.kind == "bench":
-        from ..reports.bench_report import bench_page
-
-        page = bench_page(run, flags.get("field"), flags.get("by"))
-    elif "field" in flags or "by" in flags:
-        raise InputError(f"--field and --by are for benchmarks, and {run.name} is a sweep")
-    else:
-        from ..reports.sweep_report import sweep_page
-        from ..sweep.store import Store
-
-        page = sweep_page(Store(run))
-    path = os.path.expanduser(flags.read("out", Value.text, str(run.path / "report.html")))
-    replace_file(path, [page.encode()])
-    flags.answer({"run": run.name, "report": os.path.abspath(path)}, f"Wrote {os.path.relpath(path)}")
+    path = run.report(**flags.arguments(without=["run"]))
+    flags.answer({"run": run.name, "report": str(path)}, f"Wrote {os.path.relpath(path)}")
     return 0

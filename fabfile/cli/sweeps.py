@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
-from .task import INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, RUN, Flag, task
+from ..reports.text import plural
+from .console import say
+from .task import INTERRUPTED, INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, RUN, Flag, task
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..api.run import Run
+    from ..api.sweeps import Plan
     from .flags import Flags
 
 _DETACH = Flag("detach", "Return once the cells run. Attach again with watch.", bool, also=("launch",))
@@ -30,45 +37,27 @@ _ENGINE = (
 )
 def scatter(flags: Flags) -> int:
     """Run the cells of sweep files on the nodes, and collect one table of results."""
-    from ..runs.folder import RunFolder
-    from ..sweep.rounds import Round
-    from ..sweep.store import Store
-    from .sweep_steps import attend_and_report, choose_engine, report_plan
-
-    engine = choose_engine(flags, {})
-    configs = flags.required("configs").items()
-    round = Round.read(
-        engine, configs, no_sync="no-sync" in flags or "plan" in flags, detach="detach" in flags
+    cluster, configs = flags.cluster, flags.take("configs")
+    if "plan" in flags:
+        return _report_plan(
+            flags, cluster.plan(configs, **flags.arguments(without=["plan", "detach", "no_sync"]))
+        )
+    arguments = flags.arguments()
+    return _report_sweep(
+        flags, lambda: cluster.scatter(configs, wait="detach" not in flags, progress=True, **arguments)
     )
-    paths = [file.path for file in round.files]
-    run = RunFolder.create(
-        flags.inventory.project, flags.get("run"), "sweep", configs=paths, engine=engine.settings
-    )
-    with run.controlled(patience=5):
-        store = Store(run)
-        round.begin(store)
-        if "plan" in flags:
-            return report_plan(flags, store, engine)
-        return attend_and_report(flags, store, engine, round.sync, owns=True)
 
 
 @task(INVENTORY, RUN, JSON)
 def watch(flags: Flags) -> int:
     """Attach to a sweep again: progress, rebalancing and collection. Ctrl-C ends only the watching."""
-    from ..sweep.engines.base import make_engine
-    from ..sweep.store import Store
-    from .console import say
-    from .sweep_steps import attend_and_report, begin_again, sweep_run
+    run = flags.existing_run(kinds=["sweep"])
 
-    run = sweep_run(flags, resuming=False)
-    with run.controlled(patience=1):
-        store = Store(run)
-        if not store.round:  # its controller was killed before it had a plan
-            round = begin_again(flags, store)
-            return attend_and_report(flags, store, round.engine, round.sync, owns=False)
-        return attend_and_report(
-            flags, store, make_engine(flags.inventory, store.header["engine"], say), None, owns=False
-        )
+    def attach() -> Run:
+        run.watch(progress=True)
+        return run
+
+    return _report_sweep(flags, attach)
 
 
 @task(
@@ -83,12 +72,37 @@ def watch(flags: Flags) -> int:
 )
 def resume(flags: Flags) -> int:
     """Run every cell of a sweep that is not yet ok, with today's files, code and nodes."""
-    from ..sweep.store import Store
-    from .sweep_steps import attend_and_report, begin_again, sweep_run
+    run, arguments = (
+        flags.existing_run(ask=True, kinds=["sweep"], stopped_too=True),
+        flags.arguments(without=["run"]),
+    )
+    return _report_sweep(flags, lambda: run.resume(wait="detach" not in flags, progress=True, **arguments))
 
-    run = sweep_run(flags, resuming=True)
-    with run.controlled(patience=1):
-        store = Store(run)
-        round = begin_again(flags, store)
-        run.make_latest()
-        return attend_and_report(flags, store, round.engine, round.sync, owns=True)
+
+def _report_plan(flags: Flags, plan: Plan) -> int:
+    from ..reports.sweep_summary import plan_table
+
+    shares = [vars(share) for share in plan.shares]
+    cells = plural(sum(share.cells for share in plan.shares), "cell")
+    document = {"run": plan.run.name, "nodes": plan.nodes, "assignment": plan.assignment, "shares": shares}
+    flags.answer(document, f"{plan_table(shares)}\n\n{cells}. The assignment: {os.path.relpath(plan.path)}")
+    return 0
+
+
+def _report_sweep(flags: Flags, drive: Callable[[], Run]) -> int:
+    from ..api.run import Interrupted
+
+    try:
+        run, interrupted = drive(), False
+    except Interrupted as interrupt:
+        run, interrupted = interrupt.run, True
+    assert run._last_drive
+    status, goes_on = run._last_drive
+    document = {"run": run.name, "folder": str(run.folder)} | vars(status)
+    if goes_on:
+        flags.answer(document, f"{run.name} goes on. Attach again with: watch --run {run.name}")
+    else:
+        flags.answer(document, "" if "json" in flags else run.summary())
+        if status.ok < status.total:
+            say(f"To run what is not ok: resume --run {run.name}")
+    return INTERRUPTED if interrupted else 0 if goes_on or status.ok == status.total else 1

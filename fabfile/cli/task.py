@@ -17,6 +17,7 @@ from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from ..errors import FleetError, InputError
+from .console import say, showing_the_log
 from .parser import FleetArgument
 
 if TYPE_CHECKING:
@@ -35,10 +36,12 @@ class Flag(NamedTuple):
 
 INVENTORY = Flag("inventory", "The hosts.yaml to use. Default: $FABFLEET_HOSTS, else the nearest one upward.")
 NODES = Flag("nodes", "Only these nodes: aliases, ranges and tags, as in a,gpu[01-04],@fast.")
+EXCLUDE = Flag("exclude", "Leave out these nodes, written as for --nodes or as bisect prints them.")
 NEW_RUN = Flag("run", "A name for the run. Default: a dated one.")
 RUN = Flag("run", "The run to act on. Default: the only unfinished one, else the latest.")
 NO_SYNC = Flag("no-sync", "Use the code that is on the nodes already.", bool)
 JSON = Flag("json", "Print one JSON document on stdout, and nothing else.", bool)
+VERBOSE = Flag("verbose", "Show on stderr what is being done, and on which node.", bool)
 
 
 class FleetTask(Task[Callable[..., Any]]):
@@ -64,9 +67,6 @@ class FleetTask(Task[Callable[..., Any]]):
         return [FleetArgument((flag.name, *flag.also), flag.kind, flag.help) for flag in self._flags]
 
     def __call__(self, *args: Any, **given: Any) -> Any:
-        from .console import say
-        from .flags import Flags
-
         hosts, has_words = _command_line(sys._getframe(1))
         if self._calls_to_skip:
             self._calls_to_skip -= 1
@@ -82,7 +82,9 @@ class FleetTask(Task[Callable[..., Any]]):
         try:
             if words and not self._takes_words and self.name == _last_task(sys._getframe(1)):
                 raise InputError(f"{self.name} takes no words after --")
-            with _fewer_collections():
+            from .flags import Flags
+
+            with _fewer_collections(), showing_the_log(bool(given.get("verbose"))):
                 status = self._action(Flags(self.name, self._flags, given, hosts, words))
             sys.stdout.flush()
         except FleetError as error:
@@ -132,7 +134,12 @@ def _last_task(caller: FrameType) -> str:
 def task(
     *flags: Flag, name: str = "", aliases: tuple[str, ...] = (), takes_words: bool = False
 ) -> Callable[[Callable[[Flags], int]], FleetTask]:
-    """The function returns the exit status, and its docstring is the task's help."""
+    """The function returns the exit status, and its docstring is the task's help.
+
+    Every task takes --verbose, and every task that takes --nodes also takes --exclude.
+    """
+    flags = tuple(each for flag in flags for each in ((flag, EXCLUDE) if flag is NODES else (flag,)))
+    flags += () if any(flag.name == VERBOSE.name for flag in flags) else (VERBOSE,)
     return lambda action: FleetTask(
         action, flags, name or action.__name__.replace("_", "-"), aliases, takes_words
     )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from typing import TYPE_CHECKING
 
+from ..reports.text import printable
+from .console import say
 from .task import INVENTORY, JSON, NO_SYNC, NODES, Flag, task
 
 if TYPE_CHECKING:
-    from ..training.layout import Member
     from .flags import Flags
 
 
@@ -33,58 +36,28 @@ if TYPE_CHECKING:
 )
 def launch(flags: Flags) -> int:
     """Run a distributed job: torch.distributed, MPI, or workers with parameter servers."""
-    import shlex
-    from dataclasses import asdict
-
-    from ..config.placeholders import literal_command
-    from ..deploy.sync import Sync, preparing
-    from ..gang.recorded import check_new_run
-    from ..reports.training import layout_table
-    from ..training.job import Job
-    from ..training.layout import seats
-    from ..training.recipe import PLACEHOLDERS, read_recipe
-    from ..transport.sessions import SessionPool
-    from .console import say
     from .gang_output import line_printer
 
-    inventory, members = flags.inventory, _members(flags)
-    needs_command = "plan" not in flags or "cmd" in flags
-    recipe = read_recipe(flags, flags.command(PLACEHOLDERS) if needs_command else literal_command(["true"]))
+    def show_layout(layout: str) -> None:
+        print(printable(layout) + "\n", file=sys.stderr if "json" in flags else sys.stdout, flush=True)
+
+    job = flags.cluster.launch(
+        on_layout=show_layout, on_output=line_printer("json" in flags), **flags.arguments()
+    )
+    processes = [vars(process) for process in job.processes]
     if "plan" in flags:
-        plan = seats(members)
-        flags.answer({"processes": [asdict(seat) for seat in plan]}, layout_table(members, plan, {}))
+        flags.answer({"processes": processes}, job.layout)
         return 0
-    check_new_run(inventory.project, flags.get("run"))
-    sync = Sync(inventory, say) if inventory.path and "no-sync" not in flags else None
-    with SessionPool([member.node for member in members], inventory.ssh, preparing(sync)) as sessions:
-        job = Job(sessions, members, recipe, say, line_printer("json" in flags))
-        layout = layout_table(job.members, job.seats, job.addresses)
-        layout += f"\nMPI uses {job.subnet}\n" if job.subnet else "\n"
-        if "json" in flags:
-            say(layout)
-        else:
-            print(layout, flush=True)
-        failure = job.carry_out(inventory.project, flags.get("run"))
-    run = job.run and job.run.folder.name
-    document = {"run": run, "processes": [asdict(seat) for seat in job.seats], "restarts": job.restarts}
+    run, failure = job.run and job.run.name, job.failure
+    document = {
+        "run": run,
+        "processes": processes,
+        "restarts": job.restarts,
+        "failure": failure and failure.as_json(),
+    }
     named = f"--run {shlex.quote(run or '')}"
     started = f"Started the run {run}\nNext: status, logs {named}, stop {named}"
-    flags.answer(
-        document | {"failure": failure and failure.as_json()}, started * (recipe.detach and not failure)
-    )
+    flags.answer(document, started if "detach" in flags and not failure else "")
     if failure:
         say(f"The job was ended, because {failure}")
     return 1 if failure else 0
-
-
-def _members(flags: Flags) -> list[Member]:
-    from ..errors import InputError
-    from ..training.layout import as_reached, one_worker_a_slot, read_cluster_file
-
-    if "config" not in flags:
-        members = one_worker_a_slot(flags.nodes)
-    elif flags.names_nodes:
-        raise InputError("--config names the nodes itself: leave out --nodes and -H")
-    else:
-        members = read_cluster_file(flags.inventory, flags["config"])
-    return as_reached(members, flags.inventory, flags.get("identity"))

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from typing import TYPE_CHECKING
 
+from ..reports.text import plural, printable, table
+from .console import say
 from .task import INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, Flag, task
 
 if TYPE_CHECKING:
@@ -28,27 +32,22 @@ if TYPE_CHECKING:
 )
 def launch_workers(flags: Flags) -> int:
     """Start workers on the nodes, one a slot, and leave them running."""
-    import shlex
-
-    from ..bench import workers
-    from ..bench.placement import describe
-    from ..deploy.sync import Sync, preparing
-    from ..reports.text import printable
-    from ..transport.sessions import SessionPool
-    from .console import say
+    from ..bench.placement import describe, node_of_each
     from .gang_output import line_printer
 
-    command, inventory = flags.command(workers.PLACEHOLDERS), flags.inventory
-    with SessionPool(
-        flags.nodes, inventory.ssh, preparing(None if "no-sync" in flags else Sync(inventory, say))
-    ) as sessions:
-        done = workers.launch_workers(
-            sessions, inventory.project, command, flags, say, line_printer("json" in flags)
-        )
-    run = f"--run {shlex.quote(done.run)}"
-    started = f"Started the workers of the run {done.run}: {describe(done.assignment)}\n"
+    done = flags.cluster.launch_workers(
+        flags.take("cmd"), on_output=line_printer("json" in flags), **flags.arguments()
+    )
+    document = {
+        "run": done.run.name,
+        "assignment": done.assignment,
+        "workers": [{"id": at, "node": alias} for at, alias in enumerate(node_of_each(done.assignment))],
+        "failure": done.failure and done.failure.as_json(),
+    }
+    run = f"--run {shlex.quote(done.run.name)}"
+    started = f"Started the workers of the run {done.run.name}: {describe(done.assignment)}\n"
     started += f"Next: status, logs {run}, stop {run}"
-    flags.answer(done.as_json(), "" if done.failure or "attach" in flags else printable(started))
+    flags.answer(document, "" if done.failure or "attach" in flags else printable(started))
     if done.failure:
         say(f"All workers were ended, because {done.failure}")
     return 1 if done.failure else 0
@@ -62,7 +61,9 @@ def launch_workers(flags: Flags) -> int:
         "resume", "Skip the repeats that are in --out already. Without --out: the latest benchmark's.", bool
     ),
     Flag("field", "The numeric field to sum up in the table, as in timing.total. Default: launch_wall_s."),
-    Flag("verbose", "Show the output of the coordinator and the workers.", bool),
+    Flag(
+        "verbose", "Show the output of the coordinator and the workers, and what is done on each node.", bool
+    ),
     INVENTORY,
     NODES,
     NEW_RUN,
@@ -72,36 +73,26 @@ def launch_workers(flags: Flags) -> int:
 )
 def bench(flags: Flags) -> int:
     """Time a coordinator and its K workers, for each design of a benchmark file."""
-    import os
-
     from ..bench.rows import failed_path
-    from ..bench.series import Series
-    from ..bench.summary import WALL, by_design, field_name
-    from ..config.value import Value
     from ..errors import suggest
     from ..reports.bench import summary_table
-    from ..reports.text import plural, table
-    from .console import say
     from .gang_output import line_printer
+    from .signals import ended_like_ctrl_c
 
-    field = field_name(flags.read("field", Value.text, WALL))
-    on_line = line_printer(True) if "verbose" in flags else None
-    series = Series(flags.inventory, flags.nodes, flags, say, on_line)
-    series.run_all()
-    groups = by_design(series.rows)
-    document = {"run": series.run.name, "out": str(series.out), "field": field, "ok": len(series.rows)}
-    details = {
-        "designs": [g.as_json(field) for g in groups],
-        "failed": series.failed,
-        "skipped": series.skipped,
-    }
+    with ended_like_ctrl_c():
+        done = flags.cluster.bench(
+            on_output=line_printer(True) if "verbose" in flags else None, **flags.arguments()
+        )
+    groups, field = done.designs, done.field
+    document = {"run": done.run.name, "out": str(done.out), "field": field, "ok": len(done.rows)}
+    details = {"designs": [g.as_json(field) for g in groups], "failed": done.failed, "skipped": done.skipped}
     flags.answer(document | details, "\n" + table(*summary_table(groups, field)) if groups else "")
     if groups and not any(group.values(field) for group in groups):
         say(f"No result has a number '{field}'. {suggest(field, groups[0].numbers[0])}")
-    if series.rows:
-        say(f"\n{plural(len(series.rows), 'row')} in {os.path.relpath(series.out)}. Plot them with: report")
-    if series.failed:
-        say(f"{plural(len(series.failed), 'repeat')} failed: see {os.path.relpath(failed_path(series.out))}")
-    if series.skipped:
-        say(f"{plural(len(series.skipped), 'design')} skipped")
-    return 1 if series.failed or series.skipped else 0
+    if done.rows:
+        say(f"\n{plural(len(done.rows), 'row')} in {os.path.relpath(done.out)}. Plot them with: report")
+    if done.failed:
+        say(f"{plural(len(done.failed), 'repeat')} failed: see {os.path.relpath(failed_path(done.out))}")
+    if done.skipped:
+        say(f"{plural(len(done.skipped), 'design')} skipped")
+    return 1 if done.failed or done.skipped else 0

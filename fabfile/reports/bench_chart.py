@@ -1,51 +1,61 @@
-"""A chart as inline SVG: a dot for each repeat, and a line through each series' medians."""
+"""Where the marks of a chart go: a dot for each repeat, and a line through each series' medians."""
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..bench.summary import is_number
-from .page import text
 from .text import show_value
 
 Series = dict[str, list[tuple[Any, list[float]]]]
 """By name: each place on the x axis, with the values measured there."""
 
-_WIDTH, _HEIGHT = 720, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 700, 12, 290
 _INSET = 36
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555")
-_DASHES = ("none", "6 4", "2 3")
 
 
-def chart(series: Series, x_name: str, y_name: str) -> str:
+class Point(NamedTuple):
+    x: float
+    label: str
+    ys: list[float]
+    median: float
+    median_y: float
+
+
+class Line(NamedTuple):
+    name: str
+    points: list[Point]
+    is_joined: bool
+
+
+class Chart(NamedTuple):
+    x_name: str
+    y_name: str
+    is_log: bool
+    x_ticks: list[tuple[str, float]]
+    y_ticks: list[tuple[float, float]]
+    lines: list[Line]
+
+
+def chart(series: Series, x_name: str, y_name: str) -> Chart:
     places, is_log = _x_places([x for points in series.values() for x, _ in points])
     ticks = round_ticks([value for points in series.values() for _, values in points for value in values])
 
     def y_of(value: float) -> float:
         return _BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (_BOTTOM - _TOP)
 
-    shapes = _axes(places, ticks, y_of, x_name + " (log scale)" * is_log, y_name)
-    legend = []
-    for number, (name, points) in enumerate(series.items()):
-        colour, dashes = _COLOURS[number % len(_COLOURS)], _DASHES[number // len(_COLOURS) % len(_DASHES)]
-        placed = sorted((places[_key(x)], show_value(x), values) for x, values in points)
-        if all(is_number(x) for x, _ in points):
-            path = " ".join(f"{at:.1f},{y_of(statistics.median(values)):.1f}" for at, _, values in placed)
-            shapes.append(
-                f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-dasharray="{dashes}"/>'
-            )
-        for at, x, values in placed:
-            median = statistics.median(values)
-            title = text(f"{name + ', ' if name else ''}{x_name} = {x}: median {show_value(median)}")
-            shapes.append(f'<g fill="{colour}" transform="translate({at:.1f})"><title>{title}</title>')
-            shapes += [f'<circle cy="{y_of(value):.1f}" r="3.5" opacity=".4"/>' for value in values]
-            shapes.append(f'<rect x="-9" y="{y_of(median) - 1.5:.1f}" width="18" height="3"/></g>')
-        legend += [f'<span style="color:{colour}">■</span> {text(name)}'] if name else []
-    frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" font-size="12" fill="#1c2430" role="img"'
-    caption = " · ".join([*legend, "a dot is a repeat, a bar the median"])
-    return f'<svg {frame}>{"".join(shapes)}</svg><p class="quiet">{caption}</p>'
+    def point(x: Any, values: list[float]) -> Point:
+        median = statistics.median(values)
+        return Point(places[_key(x)], show_value(x), list(map(y_of, values)), median, y_of(median))
+
+    lines = [
+        Line(name, sorted(point(*each) for each in points), all(is_number(x) for x, _ in points))
+        for name, points in series.items()
+    ]
+    return Chart(
+        x_name, y_name, is_log, _labels_that_fit(places), [(tick, y_of(tick)) for tick in ticks], lines
+    )
 
 
 def _key(x: Any) -> str:
@@ -76,22 +86,11 @@ def round_ticks(values: Sequence[float]) -> list[float]:
     return [step * at for at in range(first, max(first + 1, math.ceil(high / step)) + 1)]
 
 
-def _axes(
-    places: dict[str, float], ticks: list[float], y_of: Callable[[float], float], x_name: str, y_name: str
-) -> list[str]:
-    shapes = []
-    for tick in ticks:
-        shapes.append(
-            f'<path d="M{_LEFT} {y_of(tick):.1f}H{_RIGHT}" stroke="{"#e6eaf0" if tick else "#9aa4b1"}"/>'
-        )
-        shapes.append(f'<text x="{_LEFT - 8}" y="{y_of(tick) + 4:.1f}" text-anchor="end">{tick:.4g}</text>')
-    free_from = -math.inf
+def _labels_that_fit(places: dict[str, float]) -> list[tuple[str, float]]:
+    labels, free_from = [], -math.inf
     for label, at in places.items():
         shown = label if len(label) <= 18 else label[:17] + "…"
         if at - 3.5 * len(shown) >= free_from:
-            shapes.append(f'<text x="{at:.1f}" y="{_BOTTOM + 18}" text-anchor="middle">{text(shown)}</text>')
+            labels.append((shown, at))
             free_from = at + 3.5 * len(shown) + 4
-    middle = 'text-anchor="middle" font-weight="600"'
-    shapes.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 8}" {middle}>{text(x_name)}</text>')
-    shapes.append(f'<text transform="translate(14 {_BOTTOM / 2}) rotate(-90)" {middle}>{text(y_name)}</text>')
-    return shapes
+    return labels

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from ..bench import rows
@@ -11,12 +10,10 @@ from ..config.value import Value
 from ..errors import suggest
 from ..runs.folder import RunFolder
 from .bench import summary_table
-from .bench_chart import Series, chart
-from .page import html_table, page, text
-from .text import plural
+from .bench_chart import Chart, Series, chart
+from .page import render
 
 _MOST_CHARTS = 6
-_MOST_FIELDS_NAMED = 60
 _MOST_FAILURES = 50
 _PLACEMENT_KEYS = ("label", "nodes", "workers_per_node")
 
@@ -28,34 +25,38 @@ def bench_page(run: RunFolder, field: Value | None, by: Value | None) -> str:
     groups = by_design(good)
     made_good = {(rows.identity_of(row), row["repeat"]) for row in good}
     failed = [row for row in failed if (rows.identity_of(row), row["repeat"]) not in made_good]
-    counts = f"{plural(len(good), 'good repeat')} of {plural(len(groups), 'design')}, {len(failed)} failed"
-    sections = [f'<p class="quiet">{text(f"{counts} · {os.path.relpath(out, run.path.parent.parent)}")}</p>']
-    if groups:
-        sections += _figures(groups, field, by)
-    return page(f"Benchmark {run.name}", [*sections, *_failures(failed)])
-
-
-def _figures(groups: list[DesignRows], field: Value | None, by: Value | None) -> Iterator[str]:
     found = dict.fromkeys(name for group in groups for numbers in group.numbers for name in numbers)
     fields = sorted(found, key=lambda name: name != WALL)
-    keys = [_keys_of(group) for group in groups]
-    key = _pick(by, [name for own in keys for name in own], "no design has the key") if by else "K"
-    chosen = [_pick(field, fields, "no result has the number")] if field else fields[:_MOST_CHARTS]
-    names = series_names(groups, key)
-    for name in chosen:
-        series: Series = {}
-        for group, own, series_name in zip(groups, keys, names, strict=True):
-            if group.values(name):
-                series.setdefault(series_name, []).append((own.get(key), group.values(name)))
-        yield f"<h2>{text(name)} by {text(key)}</h2>"
-        yield chart(series, key, name)
-        yield html_table(*summary_table(groups, name))
-    if others := [name for name in fields if name not in chosen]:
-        listing = ", ".join(others[:_MOST_FIELDS_NAMED]) + ", …" * (len(others) > _MOST_FIELDS_NAMED)
-        yield f'<p class="quiet">More for --field: {text(listing)}</p>'
+    keys = [name for group in groups for name in _keys_of(group)]
+    key = _pick(by, keys, "no design has the key") if by and groups else "K"
+    chosen = [_pick(field, fields, "no result has the number")] if field and groups else fields[:_MOST_CHARTS]
     columns = list(dict.fromkeys(name for group in groups for name in group.design))
-    yield "<h2>Designs</h2>"
-    yield html_table(["design", *columns], [[g.index, *map(g.design.get, columns)] for g in groups])
+    return render(
+        "bench.html",
+        title=f"Benchmark {run.name}",
+        good=len(good),
+        failed=len(failed),
+        out=os.path.relpath(out, run.path.parent.parent),
+        figures=[(_chart(groups, key, name), summary_table(groups, name)) for name in chosen],
+        other_fields=[name for name in fields if name not in chosen],
+        design_columns=["design", *columns],
+        designs=[[group.index, *map(group.design.get, columns)] for group in groups],
+        failures=[
+            (
+                f"design {row['design_index']}, repeat {row['repeat']}: {row.get('error')}",
+                row.get("last_lines") or [],
+            )
+            for row in failed[:_MOST_FAILURES]
+        ],
+    )
+
+
+def _chart(groups: list[DesignRows], key: str, field: str) -> Chart:
+    series: Series = {}
+    for group, name in zip(groups, series_names(groups, key), strict=True):
+        if group.values(field):
+            series.setdefault(name, []).append((_keys_of(group).get(key), group.values(field)))
+    return chart(series, key, field)
 
 
 def _pick(flag: Value, names: list[str], problem: str) -> str:
@@ -100,14 +101,3 @@ def series_names(groups: list[DesignRows], key: str) -> list[str]:
 
 def _line_count(names: list[str]) -> int:
     return len(set(names))
-
-
-def _failures(failed: list[rows.Row]) -> Iterator[str]:
-    if failed:
-        yield "<h2>Failed repeats</h2>"
-    for row in failed[:_MOST_FAILURES]:
-        headline = f"design {row['design_index']}, repeat {row['repeat']}: {row.get('error')}"
-        lines = "\n".join(map(str, row.get("last_lines") or ["(no output)"]))
-        yield f"<div>{text(headline)}</div><pre>{text(lines)}</pre>"
-    if len(failed) > _MOST_FAILURES:
-        yield f'<p class="quiet">And {len(failed) - _MOST_FAILURES} more.</p>'

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from .text import size, table
+from ..runs.handle import Counts
+from .text import duration, size, table
 
 RUN_COUNTS = ("total", "ok", "failed", "running", "queued")
 
@@ -39,3 +40,12 @@ def tally(run: dict[str, Any]) -> str:
     others = {"failed": run["failed"], "running": run["running"], "not run yet": run["queued"]}
     parts = [f"{run['ok']:,} of {run['total']:,} ok", *(f"{n:,} {what}" for what, n in others.items() if n)]
     return f"{run['run']}: {', '.join(parts)}."
+
+
+def headline(counts: Counts, seconds_left: float | None) -> str:
+    parts = [f"{counts.ok + counts.failed:,}/{counts.total:,} done"]
+    parts += [f"{counts.failed:,} failed"] if counts.failed else []
+    parts.append(f"{counts.running:,} running")
+    if seconds_left is not None and counts.queued + counts.running:
+        parts.append(f"ETA {duration(seconds_left)}")
+    return ", ".join(parts)

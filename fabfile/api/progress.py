@@ -1,16 +1,17 @@
-"""A sweep's progress: a live display on a terminal, and now and then a plain line anywhere else."""
+"""A run's progress, for a caller who asks: a bar in a notebook or on a terminal, and plain lines anywhere else."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ..reports.tables import headline
 from ..reports.text import duration, printable
 from ..runs.handle import Counts
 from ..sweep.engines.base import Progress
-from .console import say
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -19,16 +20,41 @@ _FIRST_LINE_SECONDS = 2
 _LONGEST_SILENCE = 60
 
 
-def headline(counts: Counts, progress: Progress) -> str:
-    parts = [f"{counts.ok + counts.failed:,}/{counts.total:,} done"]
-    parts += [f"{counts.failed:,} failed"] if counts.failed else []
-    parts.append(f"{counts.running:,} running")
-    if progress.seconds_left is not None and counts.queued + counts.running:
-        parts.append(f"ETA {duration(progress.seconds_left)}")
-    return ", ".join(parts)
+@contextlib.contextmanager
+def progress_display(wanted: bool | None) -> Iterator[Callable[[Counts, Progress], None]]:
+    """If the caller has not said, only a notebook gets one."""
+    if wanted is not False and _in_notebook():
+        yield _NotebookDisplay()
+    elif wanted:
+        with contextlib.closing(_TerminalDisplay()) as display:
+            yield display
+    else:
+        yield lambda counts, progress: None
 
 
-class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class _NotebookDisplay:
+    """Plain HTML that is replaced in place, so it needs no widget extension."""
+
+    def __init__(self) -> None:
+        self._output = sys.modules["IPython"].display.DisplayHandle()
+        self._shown = ""
+
+    def __call__(self, counts: Counts, progress: Progress) -> None:
+        from ..reports.notebook import progress_bar
+
+        text = headline(counts, progress.seconds_left)
+        if text != self._shown:
+            draw = self._output.update if self._shown else self._output.display
+            draw({"text/html": progress_bar(counts, text), "text/plain": text}, raw=True)
+            self._shown = text
+
+
+class _TerminalDisplay:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._next_line = self._began + _FIRST_LINE_SECONDS
@@ -44,7 +70,7 @@ class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
                 self._live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
                 self._live.start()
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         with contextlib.suppress(OSError):
             if self._live:
                 self._live.stop()
@@ -59,7 +85,9 @@ class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
         elif not self._live and now >= self._next_line and state != self._last_counts:
             self._last_counts = state
             self._next_line = now + min(_LONGEST_SILENCE, max(_FIRST_LINE_SECONDS, (now - self._began) / 10))
-            say(f"[{duration(now - self._began)}] {headline(counts, progress)}")
+            with contextlib.suppress(OSError):
+                line = headline(counts, progress.seconds_left)
+                print(f"[{duration(now - self._began)}] {line}", file=sys.stderr, flush=True)
 
     def _frame(self, counts: Counts, progress: Progress) -> RenderableType:
         from rich.console import Group
@@ -70,7 +98,9 @@ class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(max(1, counts.total), counts.ok + counts.failed, width=24)
         top.add_row(
-            bar, Text(headline(counts, progress)), Text(duration(time.monotonic() - self._began), "dim")
+            bar,
+            Text(headline(counts, progress.seconds_left)),
+            Text(duration(time.monotonic() - self._began), "dim"),
         )
         room = max(1, self._live.console.height - 4)
         # If not all fit, those in trouble come first.

@@ -1,0 +1,119 @@
+"""What every method of `Cluster` and `Run` starts from: the inventory, the chosen nodes, and where messages go."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from ..common.errors import describe
+from ..debug import log, recording
+from ..errors import FleetError, Say
+from ..inventory.inventory import Inventory, find_inventory
+from ..inventory.node import Node
+from .options import PathLike
+
+
+class Scope:
+    """The private state of a `Cluster`, which its runs share."""
+
+    def __init__(
+        self, source: PathLike | Mapping[str, Any] | None, choice: dict[str, Any], on_message: Say | None
+    ) -> None:
+        self.source = source
+        self.choice = choice
+        """Which nodes were asked for, in the form that runs store, to choose again from a later hosts.yaml."""
+        self._on_message = on_message
+        self._inventory = find_inventory(source)
+        self._path = self._inventory.path and self._inventory.path.absolute()
+        self._read_at = self._modified()
+
+    def _modified(self) -> int | None:
+        return self._path.stat().st_mtime_ns if self._path and self._path.exists() else None
+
+    @property
+    def inventory(self) -> Inventory:
+        """As the file stands now, since a notebook outlives many edits."""
+        if (modified := self._modified()) != self._read_at:
+            self._inventory, self._read_at = find_inventory(self._path), modified
+        return self._inventory
+
+    @property
+    def names_nodes(self) -> bool:
+        return self.choice["nodes"] is not None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.inventory.chosen(self.choice)
+
+    def say(self, message: str) -> None:
+        log.info("%s", message)
+        if self._on_message:
+            self._on_message(message)
+
+    @contextlib.contextmanager
+    def working(self, name: str) -> Iterator[None]:
+        """Keeps a debug log of one call, and gives failures of the disk the same family as all others."""
+        inventory = self._inventory
+        envs = [inventory.project.env, *(node.env for node in inventory.nodes.values())]
+        with recording(value for env in envs for value in env.values()):
+            log.debug("began %s", name)
+            try:
+                yield
+            except (FleetError, OSError) as error:
+                is_ours = isinstance(error, FleetError | BrokenPipeError)
+                message = describe(error) if isinstance(error, OSError) else str(error)
+                log.info("error: %s", message)
+                if is_ours:
+                    raise
+                raise FleetError(message) from error
+
+
+class ClusterBase:
+    def __init__(
+        self,
+        inventory: PathLike | Mapping[str, Any] | None = None,
+        nodes: str | Iterable[str] | None = None,
+        *,
+        exclude: str | Iterable[str] | None = None,
+        adhoc_hosts: bool = False,
+        on_message: Callable[[str], None] | None = None,
+    ) -> None:
+        """Reads the inventory, and contacts no node.
+
+        `inventory` is a hosts.yaml or a mapping with its keys. By default it is $FABFLEET_HOSTS, or else the
+        nearest hosts.yaml upward. `nodes` and `exclude` take aliases, ranges and tags. With `adhoc_hosts`, a name
+        in `nodes` that the inventory lacks is an SSH destination. `on_message` gets the notices and warnings that
+        the command line prints, from any thread.
+        """
+        choice: dict[str, Any] = {"nodes": _expression(nodes), "strangers": adhoc_hosts}
+        if exclude:
+            choice["exclude"] = _expression(exclude)
+        self._scope = Scope(inventory, choice, on_message)
+
+
+def _expression(names: str | Iterable[str] | None) -> str | None:
+    return names if names is None or isinstance(names, str) else ",".join(names)
+
+
+class _HasScope(Protocol):
+    _scope: Scope
+
+
+_Self = TypeVar("_Self", bound=_HasScope)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def public(
+    method: Callable[Concatenate[_Self, _Arguments], _Result],
+) -> Callable[Concatenate[_Self, _Arguments], _Result]:
+    """Runs a method of `Cluster` or `Run` under `Scope.working`."""
+
+    @functools.wraps(method)
+    def wrapper(self: _Self, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with self._scope.working(method.__name__):
+            return method(self, *args, **kwargs)
+
+    return wrapper

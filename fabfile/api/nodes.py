@@ -1,0 +1,79 @@
+"""Starting a project, and asking how its nodes and runs are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import Say
+from .base import ClusterBase, public
+from .options import Options, PathLike
+
+if TYPE_CHECKING:
+    from .run import RunStatus
+
+_RECENT_RUNS = 5
+
+
+@dataclass(frozen=True)
+class StarterFiles:
+    written: list[str]
+    kept: list[str]
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    """What a node that did not answer could not tell is None."""
+
+    alias: str
+    reachable: bool
+    error: str | None
+    slots: int | None
+    busy: int | None
+    cores: int | None
+    load: float | None
+    memory_mb: int | None
+    memory_free_mb: int | None
+    disk_free_mb: int | None
+    gpus: list[str] | None
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    nodes: list[NodeStatus]
+    runs: list[RunStatus]
+    """Those that are unfinished or recent."""
+
+
+class NodeMethods(ClusterBase):
+    @staticmethod
+    def init(
+        folder: PathLike = ".", *, hostfile: PathLike | None = None, on_message: Say | None = None
+    ) -> StarterFiles:
+        """Writes a hosts.yaml and a sweep.yaml, and overwrites nothing. `hostfile` is another tool's list of nodes."""
+        from ..inventory.starter import write_starter_files
+
+        source = None if hostfile is None else Path(hostfile).expanduser()
+        return StarterFiles(*write_starter_files(Path(folder), source, on_message or (lambda _: None)))
+
+    @public
+    def status(self, run: str | None = None) -> ClusterStatus:
+        """Each node's load and free room, and how far the runs are, or only the one named."""
+        from ..runs.folder import find_run, list_runs
+        from ..runs.overview import survey
+        from .handles import open_handle
+        from .run import status_of
+
+        scope, inventory = self._scope, self._scope.inventory
+        name = Options("status", run=run).get("run")
+        runs = [find_run(inventory.project, name)] if name else list_runs(inventory.project)
+        handles = [
+            open_handle(each, scope) for each in runs if not each.finished or each in runs[-_RECENT_RUNS:]
+        ]
+        nodes = survey(
+            inventory, scope.nodes if scope.names_nodes or inventory.nodes or not runs else [], handles
+        )
+        return ClusterStatus(
+            [NodeStatus(**node) for node in nodes], [status_of(handle) for handle in handles]
+        )

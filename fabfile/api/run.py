@@ -1,0 +1,262 @@
+"""`Run`: one sweep, benchmark or group of launched processes."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..config.value import Value
+from ..errors import InputError
+from ..runs.folder import RunFolder
+from ..runs.handle import Cleaned, Counts, RunHandle
+from .background import Background
+from .base import Scope, public
+from .handles import open_handle
+from .options import Options, PathLike, Time
+
+if TYPE_CHECKING:
+    import pandas
+
+    from ..sweep.store import Store
+    from .sweeps import Config
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """The counts are of cells, of a benchmark's repeats, or of processes."""
+
+    run: str
+    kind: str
+    state: str
+    total: int
+    ok: int
+    failed: int
+    running: int
+    queued: int
+    node_errors: dict[str, str] = field(default_factory=dict)
+    """By alias, why a node could not do its part."""
+
+
+def state_of(folder: RunFolder, counts: Counts) -> str:
+    usual = "finished" if folder.finished else "running" if counts.running else "unfinished"
+    return folder.info.get("state") or usual
+
+
+def status_of(handle: RunHandle, node_errors: dict[str, str] | None = None) -> RunStatus:
+    folder, counts = handle.run, handle.counts()
+    return RunStatus(
+        folder.name, folder.kind, state_of(folder, counts), **asdict(counts), node_errors=node_errors or {}
+    )
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, raised again once the run's folder is up to date."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+
+
+class Run:
+    """Get one from `Cluster`. It holds no login, and reads the run's folder afresh in each call."""
+
+    def __init__(self, scope: Scope, folder: RunFolder) -> None:
+        self._scope = scope
+        self.name: str = folder.name
+        self.kind: str = folder.kind
+        """`sweep`, `bench`, `workers` or `launch`."""
+        self.folder: Path = folder.path
+        self._driven: Store | None = None
+        self._last_drive: tuple[RunStatus, bool] | None = None
+        """How this object last left the sweep, and whether its cells went on. The command line reports it."""
+
+    def _handle(self) -> RunHandle:
+        return open_handle(RunFolder(self.folder), self._scope)
+
+    def _store(self) -> Store:
+        """That of this object's last drive if nothing has changed since, because a large one takes seconds to read."""
+        from ..sweep.store import Store
+
+        store = Store(self._require("this", "sweep"))
+        kept, self._driven = self._driven, None
+        return kept if kept and kept.run.info == store.run.info and kept.run.finished else store
+
+    def _require(self, task: str, *kinds: str) -> RunFolder:
+        if self.kind not in kinds:
+            raise InputError(
+                f"{self.name} is a {self.kind} run, and {task} is for {' and '.join(kinds)} runs"
+            )
+        return RunFolder(self.folder)
+
+    @public
+    def status(self, *, ask_nodes: bool = True) -> RunStatus:
+        """How far the run is. Without `ask_nodes` it counts only what has been collected."""
+        handle = self._handle()
+        if not ask_nodes or handle.run.finished:
+            return status_of(handle)
+        from ..transport.group import failures
+        from ..transport.sessions import visit_once
+
+        inventory = self._scope.inventory
+        errors = failures(visit_once(handle.run.nodes(inventory), inventory.ssh, handle.probe))
+        handle.probe_scheduler()
+        return status_of(handle, errors)
+
+    @public
+    def wait(self, timeout: Time | None = None, *, progress: bool | None = None) -> RunStatus:
+        """Waits until the run has ended, or no node is left that can go on with it.
+
+        A sweep is rebalanced and collected meanwhile. That goes on in a thread after a timeout or Ctrl-C, until
+        `detach`. `progress` shows a bar, which by default only a notebook gets.
+        """
+        from .waiting import wait_for
+
+        seconds = Options("wait", timeout=timeout).optional(
+            "timeout", lambda value: value.seconds(allow_zero=True)
+        )
+        return wait_for(self, seconds, progress)
+
+    @public
+    def watch(self, *, progress: bool | None = None) -> RunStatus:
+        """Drives a sweep to its end in this thread. Unlike `wait`, it fails if another controller is attached."""
+        from .progress import progress_display
+        from .waiting import watch
+
+        self.detach()
+        with progress_display(progress) as show:
+            return watch(self, show)
+
+    def detach(self) -> None:
+        """Ends this program's rebalancing and collecting. The cells go on, except on Dask."""
+        if background := Background.of(self):
+            background.detach()
+
+    @public
+    def resume(
+        self,
+        configs: Config | Sequence[Config] | None = None,
+        *,
+        engine: str | None = None,
+        scheduler: str | None = None,
+        login: str | None = None,
+        no_sync: bool = False,
+        detach: bool = False,
+        wait: bool = False,
+        progress: bool | None = None,
+    ) -> Run:
+        """Runs every cell that is not ok, with today's files, code and nodes. It returns as `scatter` does."""
+        from .rounds import later_round, start
+
+        folder = self._require("resume", "sweep")
+        options = Options(
+            "resume",
+            configs=configs,
+            engine=engine,
+            scheduler=scheduler,
+            login=login,
+            no_sync=no_sync,
+            detach=detach,
+        )
+        self.detach()
+        with later_round(self._scope, folder, options) as begun:
+            folder.make_latest()
+            start(self, begun, wait=wait, progress=progress)
+        return self
+
+    @public
+    def collect(self) -> RunStatus:
+        """Fetches what has finished. It is safe at any time."""
+        handle = self._handle()
+        return status_of(handle, handle.collect())
+
+    @public
+    def stop(self) -> RunStatus:
+        """Ends the run's processes on every node, and keeps what has finished."""
+        handle = self._handle()
+        return status_of(handle, handle.stop())
+
+    @public
+    def clean(self, *, force: bool = False, dry_run: bool = False) -> Cleaned:
+        """Removes the run from the nodes. Without `force`, a node keeps it if anything was not collected."""
+        return self._handle().clean(force, dry_run)
+
+    @public
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows that have been collected, as in results.jsonl or benchmarks.jsonl."""
+        from .tables import rows_of
+
+        return list(rows_of(self._require("rows", "sweep", "bench")))
+
+    @public
+    def summary(self) -> str:
+        """What `scatter` prints when a sweep ends: the first rows, the first failures, and the counts."""
+        from ..reports.sweep_summary import summary
+
+        store = self._store()
+        return summary(store, store.counts())
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """The rows, with nested keys as columns such as `params.n` and `result.loss`."""
+        from .tables import data_frame
+
+        return data_frame(self.rows())
+
+    def logs(self, cell: str | None = None, *, failed: bool = False) -> dict[str, str]:
+        """By name, the end of each cell's or process's log, or the whole log of one."""
+        texts: dict[str, list[str]] = defaultdict(list)
+        for name, text in self.stream_logs(cell, failed=failed):
+            texts[name].append(text)
+        return {name: "".join(parts) for name, parts in texts.items()}
+
+    def stream_logs(
+        self, cell: str | None = None, *, failed: bool = False, follow: bool = False
+    ) -> Iterator[tuple[str, str]]:
+        """Names with pieces of their logs. With `follow` it goes on until the run, or that cell, ends."""
+        import codecs
+
+        # A character may be split between two pieces.
+        decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+        chosen = Options("logs", cell=cell).optional("cell", Value.text)
+        with self._scope.working("logs"):
+            for name, data in self._handle().logs(chosen, failed, follow):
+                if data:
+                    yield name, decoders[name].decode(data)
+
+    @public
+    def report(self, out: PathLike | None = None, *, field: str | None = None, by: str | None = None) -> Path:
+        """Writes one self-contained HTML page, and returns its path. `field` and `by` choose a benchmark's plot."""
+        from ..common.files import replace_file
+
+        folder, options = (
+            self._require("report", "sweep", "bench"),
+            Options("report", out=out, field=field, by=by),
+        )
+        if self.kind == "bench":
+            from ..reports.bench_report import bench_page
+
+            page = bench_page(folder, options.get("field"), options.get("by"))
+        elif "field" in options or "by" in options:
+            raise InputError(f"--field and --by are for benchmarks, and {self.name} is a sweep")
+        else:
+            from ..reports.sweep_report import sweep_page
+            from ..sweep.store import Store
+
+            page = sweep_page(Store(folder))
+        path = os.path.expanduser(options.read("out", Value.text, str(self.folder / "report.html")))
+        replace_file(path, [page.encode()])
+        return Path(os.path.abspath(path))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r}, a {self.kind} in {self.folder}>"
+
+    def _repr_html_(self) -> str:
+        """For notebooks. It contacts no node."""
+        from ..reports.notebook import run_card
+
+        return run_card(RunFolder(self.folder), asdict(self.status(ask_nodes=False)))

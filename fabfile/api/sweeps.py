@@ -1,0 +1,108 @@
+"""Starting and planning sweeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .base import ClusterBase, public
+from .options import Options, PathLike
+
+if TYPE_CHECKING:
+    from .run import Run
+
+Config = PathLike | Mapping[str, Any]
+"""A sweep file, or a mapping with its keys."""
+
+
+@dataclass(frozen=True)
+class Share:
+    node: str
+    slots: int
+    speed: float
+    cells: int
+    cost: float
+    finish: float
+    """When the node is predicted to end, in units of cost at speed 1."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    """It has run nothing. `resume` starts it."""
+    nodes: dict[str, int]
+    assignment: dict[str, list[dict[str, Any]]]
+    shares: list[Share]
+    path: Path
+
+
+class SweepMethods(ClusterBase):
+    @public
+    def scatter(
+        self,
+        configs: Config | Sequence[Config],
+        name: str | None = None,
+        *,
+        engine: str | None = None,
+        scheduler: str | None = None,
+        login: str | None = None,
+        no_sync: bool = False,
+        detach: bool = False,
+        wait: bool = False,
+        progress: bool | None = None,
+    ) -> Run:
+        """Starts a sweep, and returns once the nodes have their cells.
+
+        `detach` refuses an engine whose cells would end with this program. With `wait` it stays until the sweep
+        ends, as the task does, and Ctrl-C stops the cells. `progress` is then as for `Run.wait`.
+        """
+        from .rounds import first_round, start
+        from .run import Run
+
+        options = Options(
+            "scatter",
+            run=name,
+            engine=engine,
+            scheduler=scheduler,
+            login=login,
+            no_sync=no_sync,
+            detach=detach,
+        )
+        with first_round(self._scope, configs, options) as begun:
+            run = Run(self._scope, begun.store.run)
+            start(run, begun, wait=wait, progress=progress)
+        return run
+
+    @public
+    def plan(
+        self,
+        configs: Config | Sequence[Config],
+        name: str | None = None,
+        *,
+        engine: str | None = None,
+        scheduler: str | None = None,
+        login: str | None = None,
+    ) -> Plan:
+        """Works out each node's share, and writes the assignment. Contacts no node."""
+        from ..sweep.engines.ssh.capacity import ASSIGNMENT
+        from ..sweep.engines.ssh.engine import PoolEngine
+        from .rounds import first_round
+        from .run import Run
+
+        options = Options(
+            "scatter", run=name, plan=True, no_sync=True, engine=engine, scheduler=scheduler, login=login
+        )
+        with first_round(self._scope, configs, options) as begun:
+            assert isinstance(begun.engine, PoolEngine)
+            assignment, shares = begun.engine.plan(begun.store)
+            folder, total = begun.store.run, len(begun.store.cells)
+            folder.update(finished=True, state="planned", counts={"total": total, "queued": total})
+        return Plan(
+            Run(self._scope, folder),
+            assignment["nodes"],
+            assignment["assignment"],
+            [Share(**share) for share in shares],
+            folder.path / ASSIGNMENT,
+        )

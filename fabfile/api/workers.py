@@ -1,0 +1,120 @@
+"""Workers and benchmarks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..config.value import Value
+from .base import ClusterBase, public
+from .options import CommandLike, Options, PathLike, Time
+
+if TYPE_CHECKING:
+    from ..bench.summary import DesignRows
+    from ..gang.failure import Failure
+    from ..gang.gang import OnLine
+    from .run import Run
+
+OnOutput = Callable[[str, str, bool], None]
+"""Gets a process's tag such as `[a worker 0]`, one line, and whether that came on stderr."""
+
+
+def as_on_line(on_output: OnOutput | None) -> OnLine:
+    from ..gang.process import STDERR
+
+    return lambda process, stream, line: on_output(process.tag, line, stream == STDERR) if on_output else None
+
+
+@dataclass(frozen=True)
+class LaunchedWorkers:
+    run: Run
+    assignment: list[tuple[str, int]]
+    """How many workers each node has, in the order of their ids."""
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class Benchmarked:
+    run: Run
+    out: Path
+    field: str
+    rows: list[dict[str, Any]]
+    """The good repeats."""
+    designs: list[DesignRows]
+    failed: list[dict[str, Any]]
+    skipped: list[dict[str, Any]]
+
+
+class WorkerMethods(ClusterBase):
+    @public
+    def launch_workers(
+        self,
+        cmd: CommandLike,
+        name: str | None = None,
+        *,
+        count: int | None = None,
+        per_node: int | None = None,
+        connect: str | None = None,
+        attach: bool = False,
+        timeout: Time | None = None,
+        no_sync: bool = False,
+        on_output: OnOutput | None = None,
+    ) -> LaunchedWorkers:
+        """Starts workers, one a slot, and leaves them running. With `attach` it stays until they end."""
+        from ..bench import workers
+        from ..deploy.sync import Sync, preparing
+        from ..runs.folder import RunFolder
+        from ..transport.sessions import SessionPool
+        from .run import Run
+
+        scope, inventory = self._scope, self._scope.inventory
+        options = Options(
+            "launch-workers",
+            cmd=cmd,
+            run=name,
+            count=count,
+            per_node=per_node,
+            connect=connect,
+            attach=attach,
+            timeout=timeout,
+        )
+        command, nodes = options.command(workers.PLACEHOLDERS), scope.nodes
+        sync = None if no_sync else Sync(inventory, scope.say)
+        with SessionPool(nodes, inventory.ssh, preparing(sync)) as sessions:
+            done = workers.launch_workers(
+                sessions, inventory.project, command, options, scope.say, as_on_line(on_output)
+            )
+        run = Run(scope, RunFolder(inventory.project.results / done.run))
+        return LaunchedWorkers(run, done.assignment, done.failure)
+
+    @public
+    def bench(
+        self,
+        config: PathLike | None = None,
+        name: str | None = None,
+        *,
+        out: PathLike | None = None,
+        only: str | int | None = None,
+        resume: bool = False,
+        field: str | None = None,
+        no_sync: bool = False,
+        on_output: OnOutput | None = None,
+    ) -> Benchmarked:
+        """Times a coordinator and its workers for each design of a benchmark file, and returns at the end."""
+        from ..bench.series import Series
+        from ..bench.summary import WALL, by_design, field_name
+        from .run import Run
+
+        scope = self._scope
+        options = Options(
+            "bench", config=config, run=name, out=out, only=only, resume=resume, field=field, no_sync=no_sync
+        )
+        chosen = field_name(options.read("field", Value.text, WALL))
+        series = Series(scope.inventory, scope.nodes, options, scope.say, as_on_line(on_output))
+        series.run_all()
+        run = Run(scope, series.run)
+        return Benchmarked(
+            run, series.out, chosen, series.rows, by_design(series.rows), series.failed, series.skipped
+        )
