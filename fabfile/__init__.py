@@ -1,9 +1,7 @@
 """fabfleet: the machines that you can SSH into, as a cluster. Only the names in `__all__` are public."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from .errors import FleetError, InputError, NodeError, RunBusyError, UnreachableError, WaitTimeoutError
+# Nothing is imported here, so that Ctrl-C during the start-up of `fabfleet` reaches program.py.
+TYPE_CHECKING = False
 
 __version__ = "0.2.0"
 __all__ = [
@@ -23,14 +21,17 @@ if TYPE_CHECKING:
     from .api.cluster import Cluster
     from .api.run import Run
     from .cli import ns
+    from .errors import FleetError, InputError, NodeError, RunBusyError, UnreachableError, WaitTimeoutError
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
         # Loaded on first use: `ns` extends Invoke's parser, and listing tasks does not need the library.
         modules = {"Cluster": ".api.cluster", "Run": ".api.run", "ns": ".cli"}
-        if name not in modules:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(modules[name], __name__), name)
+        return getattr(import_module(modules.get(name, ".errors"), __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

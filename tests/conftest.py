@@ -3,6 +3,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from support import processes
 from support.fleet import Fleet
 from support.slurm import start_slurm  # noqa: F401 (a fixture)
 from support.sweeps import Trace
@@ -47,3 +48,13 @@ def terminal(fleet):
     terminal = Terminal(fleet)
     yield terminal
     terminal.close()
+
+
+@pytest.fixture
+def inside(fleet, monkeypatch):
+    """The fleet, with this very process as its controller, for tests of the library."""
+    monkeypatch.chdir(fleet.root)
+    monkeypatch.delenv("FABFLEET_HOSTS", raising=False)
+    for name in ("HOME", "FABFLEET_TMP", processes.VARIABLE):
+        monkeypatch.setenv(name, fleet.env[name])
+    return fleet

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from ..debug import start_thread
+from .base import Scope
+from .run_status import RunStatus
 
 if TYPE_CHECKING:
     from ..runs.handle import Counts
     from ..sweep.control import Show
     from ..sweep.engines.base import Progress
-    from .run import Run, RunStatus
 
 
 class _Detached(BaseException):
@@ -34,28 +35,28 @@ class Background:
         self._error: Exception | None = None
 
     @classmethod
-    def of(cls, run: Run) -> Background | None:
-        return cls._by_folder.get(run.folder)
+    def of(cls, folder: Path) -> Background | None:
+        return cls._by_folder.get(folder)
 
     @classmethod
-    def start(cls, run: Run, work: Callable[[Show], RunStatus]) -> Background:
+    def start(cls, scope: Scope, folder: Path, work: Callable[[Show], RunStatus]) -> Background:
         """Starts `work`, unless the run has such a thread already."""
         new = cls()
-        found = cls._by_folder.setdefault(run.folder, new)
+        found = cls._by_folder.setdefault(folder, new)
         if found is new:
-            start_thread(lambda: new._run(run, work))
+            start_thread(lambda: new._run(scope, folder, work))
         return found
 
-    def _run(self, run: Run, work: Callable[[Show], RunStatus]) -> None:
+    def _run(self, scope: Scope, folder: Path, work: Callable[[Show], RunStatus]) -> None:
         try:
-            with run._scope.working("the controller"):
+            with scope.working("the controller"):
                 self._status = work(self._show)
         except _Detached:
             pass
         except Exception as error:
             self._error = error
         finally:
-            del self._by_folder[run.folder]
+            del self._by_folder[folder]
             self.ended.set()
             self._started.set()
 

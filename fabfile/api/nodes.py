@@ -11,7 +11,7 @@ from .base import ClusterBase, public
 from .options import Options, PathLike
 
 if TYPE_CHECKING:
-    from .run import RunStatus
+    from .run_status import RunStatus
 
 _RECENT_RUNS = 5
 
@@ -63,7 +63,7 @@ class NodeMethods(ClusterBase):
         from ..runs.folder import find_run, list_runs
         from ..runs.overview import survey
         from .handles import open_handle
-        from .run import status_of
+        from .run_status import status_of
 
         scope, inventory = self._scope, self._scope.inventory
         name = Options("status", run=run).get("run")

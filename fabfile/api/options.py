@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..config.placeholders import Command, compile_command, literal_command
@@ -15,6 +15,8 @@ PathLike = str | os.PathLike[str]
 Time = float | str
 """Seconds, or a time such as `30m`."""
 CommandLike = str | Sequence[str]
+Config = PathLike | Mapping[str, Any]
+"""A sweep file, or a mapping with its keys."""
 
 
 class Words(list[str]):

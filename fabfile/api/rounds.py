@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..config.value import Value
+from ..debug import keep_log_in
 from ..deploy.sync import Sync
 from ..errors import InputError
+from ..reports.sweep_summary import summary
 from ..reports.text import plural
 from ..runs.folder import RunFolder
 from ..sweep.control import Show, attend
@@ -20,10 +22,7 @@ from .background import Background
 from .base import Scope
 from .options import Options
 from .progress import progress_display
-from .run import Interrupted, RunStatus, state_of
-
-if TYPE_CHECKING:
-    from .run import Run
+from .run_status import RunStatus, state_of
 
 _ONLY_FOR = {"scheduler": "dask", "login": "slurm", "plan": "ssh"}
 
@@ -32,10 +31,22 @@ _ONLY_FOR = {"scheduler": "dask", "login": "slurm", "plan": "ssh"}
 class Begun:
     """A round, for as long as this process holds its run's lock."""
 
+    scope: Scope
     store: Store
     engine: Engine
     sync: Sync | None
     lock: contextlib.ExitStack
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a controller left a sweep."""
+
+    status: RunStatus
+    interrupted: bool
+    goes_on: bool
+    """Whether cells are left, and run without it."""
+    summary: str
 
 
 @contextlib.contextmanager
@@ -56,7 +67,7 @@ def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]
         lock.enter_context(folder.controlled(5))
         store = Store(folder)
         round.begin(store)
-        yield Begun(store, engine, round.sync, lock)
+        yield Begun(scope, store, engine, round.sync, lock)
 
 
 @contextlib.contextmanager
@@ -66,10 +77,12 @@ def later_round(scope: Scope, folder: RunFolder, options: Options | None) -> Ite
         lock.enter_context(folder.controlled(1))
         store = Store(folder)
         if options is None and store.round:
-            yield Begun(store, make_engine(scope.inventory, store.header["engine"], scope.say), None, lock)
+            yield Begun(
+                scope, store, make_engine(scope.inventory, store.header["engine"], scope.say), None, lock
+            )
         else:  # a controller that was killed before it had a plan leaves no round to go on with
             round = _begin_again(scope, store, Options("watch") if options is None else options)
-            yield Begun(store, round.engine, round.sync, lock)
+            yield Begun(scope, store, round.engine, round.sync, lock)
 
 
 def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
@@ -116,36 +129,39 @@ def _choose_engine(scope: Scope, options: Options, earlier: dict[str, Any]) -> E
     return make_engine(scope.inventory, settings, scope.say)
 
 
-def start(run: Run, begun: Begun, *, wait: bool, progress: bool | None) -> None:
+def start(begun: Begun, *, wait: bool, progress: bool | None) -> Outcome | None:
     """Drives a new round until the nodes have their cells or, with `wait`, to its end."""
     if not wait and begun.engine.settings["name"] == "dask":  # Dask drops the tasks of a client that leaves
         lock = begun.lock.pop_all()
 
         def work(show: Show) -> RunStatus:
             with lock:
-                return drive(run, begun, show, detach=False, owns=False)
+                keep_log_in(begun.store.run.state / "debug.log")
+                return _drive(begun, show, detach=False, owns=False).status
 
-        Background.start(run, work).wait_until_started()
-        return
+        Background.start(begun.scope, begun.store.run.path, work).wait_until_started()
+        return None
     with progress_display(progress if wait else bool(progress)) as show:
-        drive(run, begun, show, detach=not wait, owns=True)
+        return _drive(begun, show, detach=not wait, owns=True)
 
 
-def drive(run: Run, begun: Begun, show: Show, *, detach: bool, owns: bool) -> RunStatus:
-    """Ctrl-C stops the cells if this controller `owns` them, and is raised again as `Interrupted`."""
-    store, engine = begun.store, begun.engine
-    engine.say(f"{run.name}: {plural(len(store.open_cells()), 'cell')} to run")
+def watch(scope: Scope, folder: RunFolder, show: Show) -> Outcome:
+    if folder.info.get("state") == "planned":
+        raise InputError(f"the run {folder.name} is only a plan. Start it with: resume --run {folder.name}")
+    with later_round(scope, folder, None) as begun:
+        return _drive(begun, show, detach=False, owns=False)
+
+
+def _drive(begun: Begun, show: Show, *, detach: bool, owns: bool) -> Outcome:
+    """Ctrl-C stops the cells if this controller `owns` them."""
+    store, engine, folder = begun.store, begun.engine, begun.store.run
+    engine.say(f"{folder.name}: {plural(len(store.open_cells()), 'cell')} to run")
     ending = attend(store, engine, begun.sync, show, detach=detach, owns=owns)
-    counts = ending.counts
+    counts, stopped = ending.counts, store.is_stopped
+    for alias, failure in ending.failures.items() if stopped else ():
+        engine.say(f"{alias}: its cells may still run, since {failure} Try stop again later.")
     status = RunStatus(
-        run.name, "sweep", state_of(store.run, counts), **asdict(counts), node_errors=ending.failures
+        folder.name, "sweep", state_of(folder, counts), **asdict(counts), node_errors=ending.failures
     )
-    left_running = ending.interrupted or (detach and engine.took_all)
-    run._last_drive = status, bool(counts.queued) and not store.is_stopped and left_running
-    run._driven = store
-    if store.is_stopped:
-        for alias, failure in ending.failures.items():
-            engine.say(f"{alias}: its cells may still run, since {failure} Try stop again later.")
-    if ending.interrupted:
-        raise Interrupted(run)
-    return status
+    goes_on = bool(counts.queued) and not stopped and (ending.interrupted or (detach and engine.took_all))
+    return Outcome(status, ending.interrupted, goes_on, "" if goes_on else summary(store, counts))

@@ -5,52 +5,24 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.value import Value
 from ..errors import InputError
 from ..runs.folder import RunFolder
-from ..runs.handle import Cleaned, Counts, RunHandle
+from ..runs.handle import Cleaned, RunHandle
 from .background import Background
 from .base import Scope, public
 from .handles import open_handle
-from .options import Options, PathLike, Time
+from .options import Config, Options, PathLike, Time
+from .run_status import RunStatus, probed_status, status_of
 
 if TYPE_CHECKING:
     import pandas
 
-    from ..sweep.store import Store
-    from .sweeps import Config
-
-
-@dataclass(frozen=True)
-class RunStatus:
-    """The counts are of cells, of a benchmark's repeats, or of processes."""
-
-    run: str
-    kind: str
-    state: str
-    total: int
-    ok: int
-    failed: int
-    running: int
-    queued: int
-    node_errors: dict[str, str] = field(default_factory=dict)
-    """By alias, why a node could not do its part."""
-
-
-def state_of(folder: RunFolder, counts: Counts) -> str:
-    usual = "finished" if folder.finished else "running" if counts.running else "unfinished"
-    return folder.info.get("state") or usual
-
-
-def status_of(handle: RunHandle, node_errors: dict[str, str] | None = None) -> RunStatus:
-    folder, counts = handle.run, handle.counts()
-    return RunStatus(
-        folder.name, folder.kind, state_of(folder, counts), **asdict(counts), node_errors=node_errors or {}
-    )
+    from .rounds import Outcome
 
 
 class Interrupted(KeyboardInterrupt):
@@ -70,20 +42,17 @@ class Run:
         self.kind: str = folder.kind
         """`sweep`, `bench`, `workers` or `launch`."""
         self.folder: Path = folder.path
-        self._driven: Store | None = None
-        self._last_drive: tuple[RunStatus, bool] | None = None
-        """How this object last left the sweep, and whether its cells went on. The command line reports it."""
+        self._outcome: Outcome | None = None
+
+    def _after(self, outcome: Outcome | None) -> Run:
+        """Notes how this object left its sweep, which the command line reports."""
+        self._outcome = outcome
+        if outcome and outcome.interrupted:
+            raise Interrupted(self)
+        return self
 
     def _handle(self) -> RunHandle:
         return open_handle(RunFolder(self.folder), self._scope)
-
-    def _store(self) -> Store:
-        """That of this object's last drive if nothing has changed since, because a large one takes seconds to read."""
-        from ..sweep.store import Store
-
-        store = Store(self._require("this", "sweep"))
-        kept, self._driven = self._driven, None
-        return kept if kept and kept.run.info == store.run.info and kept.run.finished else store
 
     def _require(self, task: str, *kinds: str) -> RunFolder:
         if self.kind not in kinds:
@@ -96,15 +65,7 @@ class Run:
     def status(self, *, ask_nodes: bool = True) -> RunStatus:
         """How far the run is. Without `ask_nodes` it counts only what has been collected."""
         handle = self._handle()
-        if not ask_nodes or handle.run.finished:
-            return status_of(handle)
-        from ..transport.group import failures
-        from ..transport.sessions import visit_once
-
-        inventory = self._scope.inventory
-        errors = failures(visit_once(handle.run.nodes(inventory), inventory.ssh, handle.probe))
-        handle.probe_scheduler()
-        return status_of(handle, errors)
+        return probed_status(handle) if ask_nodes and not handle.run.finished else status_of(handle)
 
     @public
     def wait(self, timeout: Time | None = None, *, progress: bool | None = None) -> RunStatus:
@@ -118,21 +79,23 @@ class Run:
         seconds = Options("wait", timeout=timeout).optional(
             "timeout", lambda value: value.seconds(allow_zero=True)
         )
-        return wait_for(self, seconds, progress)
+        return wait_for(self._scope, self.folder, seconds, progress)
 
     @public
     def watch(self, *, progress: bool | None = None) -> RunStatus:
         """Drives a sweep to its end in this thread. Unlike `wait`, it fails if another controller is attached."""
         from .progress import progress_display
-        from .waiting import watch
+        from .rounds import watch
 
         self.detach()
         with progress_display(progress) as show:
-            return watch(self, show)
+            outcome = watch(self._scope, self._require("watch", "sweep"), show)
+        self._after(outcome)
+        return outcome.status
 
     def detach(self) -> None:
         """Ends this program's rebalancing and collecting. The cells go on, except on Dask."""
-        if background := Background.of(self):
+        if background := Background.of(self.folder):
             background.detach()
 
     @public
@@ -164,8 +127,7 @@ class Run:
         self.detach()
         with later_round(self._scope, folder, options) as begun:
             folder.make_latest()
-            start(self, begun, wait=wait, progress=progress)
-        return self
+            return self._after(start(begun, wait=wait, progress=progress))
 
     @public
     def collect(self) -> RunStatus:
@@ -195,8 +157,9 @@ class Run:
     def summary(self) -> str:
         """What `scatter` prints when a sweep ends: the first rows, the first failures, and the counts."""
         from ..reports.sweep_summary import summary
+        from ..sweep.store import Store
 
-        store = self._store()
+        store = Store(self._require("summary", "sweep"))
         return summary(store, store.counts())
 
     def to_pandas(self) -> pandas.DataFrame:

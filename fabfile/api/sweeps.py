@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .base import ClusterBase, public
-from .options import Options, PathLike
+from .options import Config, Options
 
 if TYPE_CHECKING:
     from .run import Run
-
-Config = PathLike | Mapping[str, Any]
-"""A sweep file, or a mapping with its keys."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +68,7 @@ class SweepMethods(ClusterBase):
             detach=detach,
         )
         with first_round(self._scope, configs, options) as begun:
-            run = Run(self._scope, begun.store.run)
-            start(run, begun, wait=wait, progress=progress)
-        return run
+            return Run(self._scope, begun.store.run)._after(start(begun, wait=wait, progress=progress))
 
     @public
     def plan(

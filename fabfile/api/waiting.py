@@ -2,67 +2,62 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+from pathlib import Path
 
-from ..errors import InputError, RunBusyError, WaitTimeoutError
+from ..errors import RunBusyError, WaitTimeoutError
 from ..runs.folder import RunFolder
 from ..runs.handle import Counts
 from ..sweep.control import Show
 from ..sweep.engines.base import Progress
 from .background import Background
+from .base import Scope
+from .handles import open_handle
 from .progress import progress_display
-from .rounds import drive, later_round
-from .run import Run, RunStatus
+from .rounds import watch
+from .run_status import RunStatus, status_of
 
 _REDRAW_SECONDS = 0.1
 _POLL_SECONDS = 0.5
 
 
-def wait_for(run: Run, timeout: float | None, progress: bool | None) -> RunStatus:
+def wait_for(scope: Scope, path: Path, timeout: float | None, progress: bool | None) -> RunStatus:
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     with progress_display(progress) as show:
         while True:
-            folder = RunFolder(run.folder)
-            if folder.finished and not Background.of(run) and folder.info.get("state") != "planned":
-                status: RunStatus | None = run.status()
+            folder = RunFolder(path)
+            if folder.finished and not Background.of(path) and folder.info.get("state") != "planned":
+                status: RunStatus | None = status_of(open_handle(folder, scope))
             else:
-                background = Background.start(run, lambda show: _follow(run, show))
+                background = Background.start(scope, path, lambda show: _follow(scope, path, show))
                 while not background.ended.wait(max(0, min(_REDRAW_SECONDS, deadline - time.monotonic()))):
                     if background.latest:
                         show(*background.latest)
                     if time.monotonic() >= deadline:
-                        raise WaitTimeoutError(f"the run {run.name} has not ended after {timeout:g} s")
+                        raise WaitTimeoutError(f"the run {folder.name} has not ended after {timeout:g} s")
                 status = background.outcome()
-            if status:  # otherwise another thread has detached it, to resume it or watch it itself
+            if status:
                 show(*_as_progress(status))
                 return status
+            time.sleep(_POLL_SECONDS)  # another thread has detached it, and may want the run's lock
 
 
-def watch(run: Run, show: Show) -> RunStatus:
-    folder = run._require("watch", "sweep")
-    if folder.info.get("state") == "planned":
-        raise InputError(f"the run {run.name} is only a plan. Start it with: resume --run {run.name}")
-    with later_round(run._scope, folder, None) as begun:
-        return drive(run, begun, show, detach=False, owns=False)
-
-
-def _follow(run: Run, show: Show) -> RunStatus:
+def _follow(scope: Scope, path: Path, show: Show) -> RunStatus:
     """Drives a sweep that has no controller. Any other run is only looked at, until it ends."""
     while True:
-        if run.kind == "sweep":
-            try:
-                return watch(run, show)
-            except RunBusyError:
-                status = run.status(ask_nodes=False)
-        else:
-            status = run.collect()
-        folder = RunFolder(run.folder)
-        is_abandoned = run.kind == "bench" and not folder.has_controller
-        if status.state not in ("running", "unfinished") or is_abandoned:
+        folder, began = RunFolder(path), time.monotonic()
+        if folder.kind == "sweep" and not folder.has_controller:
+            with contextlib.suppress(RunBusyError):
+                return watch(scope, folder, show).status
+        handle = open_handle(folder, scope)
+        status = status_of(handle, {} if folder.has_controller else handle.collect())
+        is_abandoned = not status.running and folder.kind != "sweep" and not folder.has_controller
+        if folder.finished or is_abandoned:
             return status
         show(*_as_progress(status))
-        time.sleep(_POLL_SECONDS)
+        time.sleep(max(_POLL_SECONDS, 5 * (time.monotonic() - began)))
 
 
 def _as_progress(status: RunStatus) -> tuple[Counts, Progress]:

@@ -15,7 +15,6 @@ from .parser import attribute
 
 if TYPE_CHECKING:
     from ..api.run import Run
-    from .task import Flag
 
 _FOR_THE_COMMAND_LINE = ("inventory", "nodes", "exclude", "json", "verbose")
 
@@ -24,9 +23,9 @@ class Flags(dict[str, Any]):
     """The flags that were given, with `_` for `-`. Their values are checked by the method that takes them."""
 
     def __init__(
-        self, task: str, known: tuple[Flag, ...], given: dict[str, Any], hosts: list[str], words: list[str]
+        self, task: str, known: list[str], given: dict[str, Any], hosts: list[str], words: list[str]
     ) -> None:
-        names = [attribute(flag.name) for flag in known]
+        names = [attribute(name) for name in known]
         for name in given.keys() - set(names):
             raise InputError(f"{task} has no flag '{name}'. {suggest(name, names)}")
         super().__init__(

@@ -10,7 +10,8 @@ from .console import say_failures
 from .task import INVENTORY, JSON, RUN, Flag, task
 
 if TYPE_CHECKING:
-    from ..api.run import Run, RunStatus
+    from ..api.run import Run
+    from ..api.run_status import RunStatus
     from .flags import Flags
 
 

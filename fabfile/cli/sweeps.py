@@ -93,16 +93,17 @@ def _report_sweep(flags: Flags, drive: Callable[[], Run]) -> int:
     from ..api.run import Interrupted
 
     try:
-        run, interrupted = drive(), False
+        run = drive()
     except Interrupted as interrupt:
-        run, interrupted = interrupt.run, True
-    assert run._last_drive
-    status, goes_on = run._last_drive
+        run = interrupt.run
+    outcome = run._outcome
+    assert outcome
+    status, goes_on = outcome.status, outcome.goes_on
     document = {"run": run.name, "folder": str(run.folder)} | vars(status)
     if goes_on:
         flags.answer(document, f"{run.name} goes on. Attach again with: watch --run {run.name}")
     else:
-        flags.answer(document, "" if "json" in flags else run.summary())
+        flags.answer(document, outcome.summary)
         if status.ok < status.total:
             say(f"To run what is not ok: resume --run {run.name}")
-    return INTERRUPTED if interrupted else 0 if goes_on or status.ok == status.total else 1
+    return INTERRUPTED if outcome.interrupted else 0 if goes_on or status.ok == status.total else 1

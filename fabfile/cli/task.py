@@ -85,7 +85,9 @@ class FleetTask(Task[Callable[..., Any]]):
             from .flags import Flags
 
             with _fewer_collections(), showing_the_log(bool(given.get("verbose"))):
-                status = self._action(Flags(self.name, self._flags, given, hosts, words))
+                status = self._action(
+                    Flags(self.name, [flag.name for flag in self._flags], given, hosts, words)
+                )
             sys.stdout.flush()
         except FleetError as error:
             say(f"error: {error}")
