@@ -13,5 +13,8 @@ PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 def program(module: str, *arguments: str, home: str | None = None) -> list[str]:
     """The command line that runs `main` of a module of agent/. `home` holds another copy of the package."""
     parent = home or os.path.dirname(PACKAGE_FOLDER)
-    code = f"import sys; sys.path.insert(0, {parent!r}); from {PACKAGE}.agent.{module} import main; main()"
+    code = (
+        f"import sys; sys.path.insert(0, {parent!r}); from {PACKAGE}.agent.copies import hold; hold(); "
+        f"from {PACKAGE}.agent.{module} import main; main()"
+    )
     return [os.path.realpath(sys.executable), "-I", "-S", "-X", "utf8", "-c", code, *arguments]

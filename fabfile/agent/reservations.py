@@ -11,12 +11,15 @@ import fcntl
 import json
 import os
 import signal
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..common import processes
+from ..common import locks, process_table, processes
+from ..common.errors import StuckError
 from ..common.files import private_folder, read_json, remove_file, safe_name
+from ..protocol.hello import STALL_FACTOR
 
 _LOCK = "lock"
 _BLOCK = 4096
@@ -38,7 +41,8 @@ class Reservations:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        """Hold it briefly: an agent that waits longer than its timeout reports the holder as frozen."""
+        locks.acquire(self._lock, os.path.join(self.folder, _LOCK))
         try:
             yield
         finally:
@@ -57,7 +61,8 @@ class Reservations:
                 continue
             if entry:
                 leaders = [held["process"] for held in entry["held"] if held.get("process")]
-                processes.end_family([who[0] for who in leaders if processes.is_alive(who)], mark, grace=1)
+                alive = [leader[0] for leader in leaders if process_table.is_certainly_alive(leader)]
+                processes.end_family(alive, mark, grace=1)
             remove_file(path)
         return live
 
@@ -95,6 +100,13 @@ class Reservation:
         self._size = max(self._size, len(data))
         os.pwrite(self._fd, data.ljust(self._size), 0)
 
+    def beat(self) -> None:
+        """Shows that the owner is not frozen. An owner that calls this must go on doing so every second."""
+        now = _uptime()
+        if now - self.fields.get("beat", -1) >= 1:
+            with contextlib.suppress(OSError):
+                self.update(beat=now)
+
     def close(self) -> None:
         os.close(self._fd)
 
@@ -105,6 +117,23 @@ class Reservation:
 
 def busy_slots(entries: list[dict[str, Any]]) -> int:
     return sum(len(held.get("slots", ())) for entry in entries for held in entry["held"])
+
+
+def require_responsive(entry: dict[str, Any], timeout: float) -> None:
+    """Raises StuckError if the owner has stopped beating. One that never beat, as in version 0.1, passes."""
+    now, pid = _uptime(), entry["owner"][0]
+    quiet = now - entry.get("beat", now)
+    if quiet > timeout and process_table.is_stopped(pid):
+        raise StuckError(f"its {entry['kind']} (process {pid}) has been stopped by a signal")
+    if quiet > STALL_FACTOR * timeout:
+        raise StuckError(
+            f"its {entry['kind']} (process {pid}) makes no progress. A file system there may be hung."
+        )
+
+
+def _uptime() -> float:
+    """A clock that all processes share, and that stands still while the machine sleeps."""
+    return time.clock_gettime(getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC))
 
 
 def wake(entry: dict[str, Any]) -> None:

@@ -7,30 +7,37 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
-from ..common.errors import RefusedError, describe
-from ..common.wire import CHUNK, Wire, write_all
-from ..protocol.hello import Hello, NodeSettings
-from ..protocol.request import HANDLERS, Envelope
+from ..common import locks
+from ..common.errors import RefusedError, StuckError, describe
+from ..protocol.hello import VERSION, Hello, NodeSettings
+from ..protocol.request import HANDLERS, Envelope, Failure, Success
+from . import copies
+from .heartbeat import Heartbeat
 from .session import Session, core_count
 
 CRASHED = 200
-"""Above 127, so that the login script does not go on to try another Python."""
+"""An exit status. It is above 127, so that the login script does not go on to try another Python."""
 
 
 def serve(node: NodeSettings) -> None:
     status = CRASHED
     try:
-        wire = Wire(lambda: os.read(0, CHUNK), lambda data: write_all(1, data))
+        heartbeat = Heartbeat(node["timeout"])
+        wire = heartbeat.wire
         session = Session(wire, node)
-        python, workdir = session.python, session.workdir
-        wire.send(Hello(python=python, workdir=workdir, cores=core_count(), has_python=_runs_as(python)))
+        wire.send(_hello(session))
+        heartbeat.is_expected = True  # the first request may be on its way
+        _settle_in(session)
+        heartbeat.is_expected = False
         while True:
             request = wire.receive()
             # Bytes here are the rest of a stream whose operation has failed already.
             if not isinstance(request, bytes):
-                wire.send(_answer(session, request))
+                heartbeat.is_expected = True
+                answer = _answer(session, request)
+                heartbeat.is_expected = False
+                wire.send(answer)
     except (EOFError, BrokenPipeError):
         status = 0
     except BaseException:
@@ -40,20 +47,36 @@ def serve(node: NodeSettings) -> None:
         os._exit(status)
 
 
-def _runs_as(python: str) -> bool:
-    """Whether this very process shows that the node's Python exists."""
-    return python in (sys.executable, os.path.basename(sys.executable))
+def _hello(session: Session) -> Hello:
+    return Hello(
+        version=VERSION,
+        python=session.python,
+        workdir=session.workdir,
+        cores=core_count(),
+        has_python=session.python in (sys.executable, os.path.basename(sys.executable)),
+    )
 
 
-def _answer(session: Session, request: Envelope) -> dict[str, Any]:
+def _settle_in(session: Session) -> None:
+    """None of this delays the hello."""
+    locks.timeout = session.timeout
+    if sys.platform == "darwin":
+        from ..common.processes import keep_awake
+
+        keep_awake()
+    copies.hold()
+    copies.prune()
+
+
+def _answer(session: Session, request: Envelope) -> Success | Failure:
     module, _, function = request["op"].rpartition(".")
     loaded = __import__(f"{__package__}.{module}", fromlist=[function])
     operation = HANDLERS.get(request["op"]) or getattr(loaded, function)  # UNTYPED
     try:
-        return {"reply": operation(session, **request["args"])}
+        return Success(reply=operation(session, **request["args"]))
     except BrokenPipeError:
         raise
     except RefusedError as error:
-        return {"error": str(error)}
+        return Failure(error=str(error), stuck=isinstance(error, StuckError))
     except OSError as error:
-        return {"error": describe(error)}
+        return Failure(error=describe(error), stuck=False)

@@ -7,7 +7,7 @@ import select
 from typing import Any
 
 from ..common.command import expand_home
-from ..common.environment import resolve
+from ..common.environment import LIBRARY_PATH, extends, resolve
 from ..common.wire import Wire
 from ..protocol.hello import NodeSettings
 
@@ -22,6 +22,10 @@ class Session:
         """The node's `env` as it was written, for cells that extend the values of another machine."""
         self.env = resolve(node["env"], os.environ)
         """The node's `env` with the values that it has here."""
+        if extends(LIBRARY_PATH, node["env"].get(LIBRARY_PATH, "")):
+            self.env[LIBRARY_PATH] = os.environ.get(LIBRARY_PATH, "")
+        self.timeout = node["timeout"]
+        """After this many seconds without a sign of life, a process counts as frozen."""
         self.kept: dict[str, Any] = {}
         """What an operation keeps between requests."""
 

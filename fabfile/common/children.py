@@ -21,6 +21,9 @@ _LONGEST_PAUSE = 0.05
 _running: dict[int, Child] = {}
 os.register_at_fork(after_in_child=_running.clear)
 
+after_exit: Callable[[Child], None] | None = None
+"""Called for every child that is reaped, ahead of its own `on_exit`."""
+
 
 class Child:
     """A process that this one started. `spawn` makes these; after a fork, make one from the pid."""
@@ -140,8 +143,8 @@ def _reap_one(which: int, options: int = os.WNOHANG) -> bool:
         child.was_killed = os.WIFSIGNALED(status)
         child.code = 128 + os.WTERMSIG(status) if child.was_killed else os.WEXITSTATUS(status)
         child.max_rss = usage.ru_maxrss
-        if child._on_exit:
-            child._on_exit(child)
+        for notify in filter(None, (after_exit, child._on_exit)):
+            notify(child)
     return pid != 0
 
 

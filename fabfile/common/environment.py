@@ -12,6 +12,9 @@ from collections.abc import Mapping
 
 from .command import quote
 
+LIBRARY_PATH = "LD_LIBRARY_PATH"
+"""Python may need it in order to start, so the login extends this one before the agent runs."""
+
 _HOME = r"(?:~|\$HOME|\$\{HOME\})(?=/|\Z)|~[\w.-]+(?=/)"
 
 

@@ -5,6 +5,10 @@ class RefusedError(Exception):
     """An operation cannot be done, for a reason that the user should read."""
 
 
+class StuckError(RefusedError):
+    """Another process on the node is frozen. The controller takes the node for unreachable, and tries again."""
+
+
 def describe(error: OSError) -> str:
     reason = error.strerror or str(error)
     return f"{reason}: {error.filename2 or error.filename}" if error.filename else reason

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .errors import RefusedError
+from .locks import locked as locked  # UNTYPED
 from .wire import CHUNK, write_all
 
 
@@ -118,21 +118,6 @@ def whole_lines(fd: int, start: int) -> Iterator[bytes]:
             *lines, rest = b"".join(pieces).split(b"\n")
             pieces = [rest]
             yield from lines
-
-
-@contextlib.contextmanager
-def locked(path: str) -> Iterator[None]:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-        except OSError as error:
-            # Some cluster file systems are mounted without locks.
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-        yield
-    finally:
-        os.close(fd)
 
 
 def private_folder(path: str) -> str:

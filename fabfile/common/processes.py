@@ -1,13 +1,12 @@
-"""Starts processes, and finds and ends what they grow into, without ever touching a stranger.
+"""Finds and ends the processes that ours have grown into, and never touches any other.
 
-A process is ours if it descends from one that we started, shares its group, or carries the mark that we
-put in its environment. Linux tells this through /proc, and macOS through `ps`.
+A process is ours if it descends from one that we started, shares its group or session, or carries the mark
+that we put in its environment. Linux tells this through /proc, and macOS through `ps`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -15,17 +14,20 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from . import children
+from . import children, process_table
 from .limits import allow_more_files
+from .process_table import HAS_PROC, Identity, NoAnswerError, Row, boot_id, identify, is_alive, output_of
 
-Identity = list[Any]
-"""A pid, its start time and the boot's id. It is a list because records store it as one."""
+__all__ = ["HAS_PROC", "Identity", "boot_id", "identify", "is_alive", "output_of"]
 
 GRACE = 3.0
 """Seconds between SIGTERM and SIGKILL."""
 
-HAS_PROC = os.path.exists("/proc/self/stat")
+_UNKILLABLE_SECONDS = 10
 _PR_SET_CHILD_SUBREAPER = 36
+
+_adopted: dict[int, str] = {}
+"""Without /proc: the start time, by pid, of each process that was left behind when a child of ours ended."""
 
 
 def new_mark() -> str:
@@ -44,21 +46,37 @@ def detach(argv: list[str], log: str, env: Mapping[str, str] | None = None) -> i
 find_program = children.find_program  # UNTYPED
 
 
-def exit_code(status: int) -> int:
-    """As a shell reports it: 128 plus the signal for a process that was killed."""
+def exit_code(status: int) -> int:  # UNTYPED
     return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
 def supervise() -> None:
-    """Keeps orphaned descendants as this process's children on Linux, and keeps a Mac awake meanwhile."""
+    """Readies this process to run many others for a long time. Their orphans will count as its descendants."""
     allow_more_files()
+    keep_awake()
+    if not HAS_PROC:
+        children.after_exit = _adopt_orphans
+        return
     with contextlib.suppress(ImportError, OSError, AttributeError):
-        if sys.platform == "darwin":
-            detach(["caffeinate", "-i", "-w", str(os.getpid())], os.devnull)
-        else:
-            import ctypes
+        import ctypes
 
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _adopt_orphans(child: children.Child) -> None:
+    """macOS hides the environment of its own programs, such as sh and sleep, so the mark would miss them."""
+    if process_table.exists(-child.pid):
+        with contextlib.suppress(NoAnswerError):
+            _adopted.update(_members([child.pid], None, {}))
+
+
+def keep_awake() -> None:
+    """Keeps a Mac from sleeping until this process ends."""
+    if sys.platform == "darwin":
+        # -i holds on battery too. Only -s holds in a dark wake, which is what a login wakes a Mac into.
+        with contextlib.suppress(OSError):
+            env = {**os.environ, "PATH": os.environ.get("PATH", "") + ":/usr/bin"}
+            children.detach(["caffeinate", "-i", "-s", "-w", str(os.getpid())], os.devnull, env)
 
 
 def wake_on(*signals: int, handler: Callable[[int, Any], None]) -> int:
@@ -72,90 +90,56 @@ def wake_on(*signals: int, handler: Callable[[int, Any], None]) -> int:
     return readable
 
 
-def output_of(*argv: str, timeout: float = 10) -> str:
-    """What a system program prints; nothing if it is missing or hangs."""
-    import subprocess
-
-    path = os.environ.get("PATH", "") + ":/bin:/usr/bin:/sbin:/usr/sbin"
-    env = dict(os.environ, LC_ALL="C", TZ="UTC", PATH=path)
+def any_command_names(text: str) -> bool:
+    """Whether the command line of some process holds `text`. It is true when that cannot be told."""
     try:
-        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace")
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b""
-
-
-@functools.cache
-def boot_id() -> str:
-    if HAS_PROC:
-        return _read("/proc/sys/kernel/random/boot_id").decode().strip()
-    return output_of("sysctl", "-n", "kern.bootsessionuuid").strip()
-
-
-def _stat(pid: int | str) -> list[bytes]:
-    """The fields of /proc/PID/stat after the name; none if the process has ended."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    return [] if fields[:1] == [b"Z"] and fields[17] == b"1" else fields
-
-
-def identify(pid: int) -> list[Any]:
-    """A pid with its start time and boot, which no later process can share."""
-    if HAS_PROC:
-        started = b"".join(_stat(pid)[19:20]).decode()
-    else:
-        state, _, started = (
-            output_of("ps", "-o", "stat=", "-o", "lstart=", "-p", str(pid)).strip().partition(" ")
-        )
-        started = "" if state.startswith("Z") else started.strip()
-    return [pid, started, boot_id()]
-
-
-def is_alive(identity: list[Any]) -> bool:
-    return bool(identity[1]) and identify(identity[0]) == identity
-
-
-def _table(mark: str | None) -> Iterable[tuple[int, int, int, bool]]:
-    """Pid, parent, group, and whether it carries the mark, for each live process."""
-    if HAS_PROC:
-        for name in os.listdir("/proc"):
-            if name.isdigit() and (fields := _stat(name)):
-                marked = mark is not None and b"\0" + mark.encode() in b"\0" + _read(f"/proc/{name}/environ")
-                yield int(name), int(fields[1]), int(fields[2]), marked
-        return
-    for line in output_of("ps", "axeww", "-o", "pid=,ppid=,pgid=,stat=,command=").splitlines():
-        words = line.split(None, 4)
-        if len(words) == 5 and "".join(words[:3]).isdigit() and not words[3].startswith("Z"):
-            is_ps = words[4].startswith("ps axeww")
-            if not is_ps:
-                yield int(words[0]), int(words[1]), int(words[2]), mark is not None and f" {mark}" in words[4]
+        return any(text in line for line in process_table.command_lines())
+    except NoAnswerError:
+        return True
 
 
 def family(leaders: Iterable[int], mark: str | None) -> set[int]:
-    """The live processes that belong to `leaders`, or whose environment has an entry starting with `mark`."""
+    """The live processes that belong to `leaders`, or whose environment has an entry starting with `mark`.
+
+    If the processes cannot be listed, only the leaders are looked at. With a mark, NoAnswerError is raised.
+    """
+    leaders = list(leaders)
+    try:
+        return set(_members(leaders, mark, {}))
+    except NoAnswerError:
+        if mark is not None:
+            raise
+        return set(filter(process_table.exists, leaders))
+
+
+def _members(leaders: list[int], mark: str | None, known: Mapping[int, str]) -> dict[int, str]:
+    """The start time of each member, by pid. `known` are earlier members, in the same form."""
     me = os.getpid()
-    found = set(leaders)
-    groups = found - {me}
-    offspring: dict[int, list[int]] = {}
-    alive = set()
-    for pid, parent, group, marked in _table(mark):
-        alive.add(pid)
-        offspring.setdefault(parent, []).append(pid)
-        if marked or group in groups:
-            found.add(pid)
+    rows = {row.pid: row for row in process_table.rows(mark)}
+    if me in leaders:
+        known = {**_adopted, **known}
+    found = {
+        *leaders,
+        *(pid for pid, started in known.items() if pid in rows and rows[pid].started == started),
+    }
+    groups = set(found)
+    found.update(row.pid for row in rows.values() if row.is_marked)
+    if not HAS_PROC:
+        # A process whose mark is hidden is found through any other member of its group.
+        groups.update(rows[pid].group for pid in found - {me} if pid in rows)
+        groups.discard(os.getpgrp())
+    groups.discard(me)
+    offspring: dict[int, list[Row]] = {}
+    for row in rows.values():
+        offspring.setdefault(row.parent, []).append(row)
+        if row.group in groups or row.session in groups:
+            found.add(row.pid)
     unvisited = list(found)
     while unvisited:
-        new = set(offspring.get(unvisited.pop(), ())) - found
+        new = {row.pid for row in offspring.get(unvisited.pop(), ())} - found
         found |= new
         unvisited += new
-    return (found & alive) - {me}
+    return {pid: rows[pid].started for pid in found - {me} if pid in rows}
 
 
 def send(pids: Iterable[int], number: int) -> None:
@@ -171,21 +155,31 @@ class Ending:
     def __init__(self, leaders: Iterable[int], mark: str | None, grace: float = GRACE) -> None:
         self._leaders = list(leaders)
         self._mark = mark
+        self._grace = grace
         self._kill_at = time.monotonic() + grace
-        members = family(self._leaders, mark)
-        # Remembered, since a child is no longer found through a parent that has ended.
-        self._known = [identify(pid) for pid in members]
-        self._over = not members
-        send(members, signal.SIGTERM)
+        self._was_asked = self._over = False
+        # Members are remembered, since a child is no longer found through a parent that has ended.
+        self._known: dict[int, str] = {}
+        self.is_over()
 
     def is_over(self) -> bool:
-        if not self._over:
-            self._known = [identity for identity in self._known if is_alive(identity)]
-            members = family([*self._leaders, *(identity[0] for identity in self._known)], self._mark)
-            overdue = time.monotonic() - self._kill_at
-            if overdue >= 0:
-                send(members, signal.SIGKILL)
-            self._over = not members or overdue > 10  # a process stuck in the kernel outlasts any signal
+        if self._over:
+            return True
+        try:
+            self._known = _members(self._leaders, self._mark, self._known)
+        except NoAnswerError:
+            # The leaders' groups need no listing. The rest are looked for at the next call.
+            if time.monotonic() >= self._kill_at:
+                send([-pid for pid in self._leaders if pid != os.getpid()], signal.SIGKILL)
+        else:
+            self._over = not self._known
+            if not self._was_asked:
+                self._was_asked, self._kill_at = True, time.monotonic() + self._grace
+                send(self._known, signal.SIGTERM)
+            elif time.monotonic() >= self._kill_at:
+                send(self._known, signal.SIGKILL)
+        # A process that is stuck in the kernel outlasts any signal.
+        self._over = self._over or time.monotonic() > self._kill_at + _UNKILLABLE_SECONDS
         return self._over
 
 

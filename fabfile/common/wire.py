@@ -11,6 +11,9 @@ CHUNK = 2**18
 _MESSAGE, _BYTES = b"J", b"B"
 _HEADER = 5
 
+BEAT = b"H\0\0\0\0"
+"""A whole frame that says only that its sender is alive. Receiving skips it."""
+
 
 def write_all(fd: int, data: bytes) -> None:
     view = memoryview(data)
@@ -58,10 +61,13 @@ class Wire:
 
     def receive(self) -> Any:
         """The next frame: bytes as they are, JSON parsed."""
-        while not self.has_frame():
-            if self._incoming[:1] not in (b"", _MESSAGE, _BYTES):
+        while not self.has_frame() or self._incoming.startswith(BEAT):
+            if self._incoming.startswith(BEAT):
+                del self._incoming[:_HEADER]
+            elif self._incoming[:1] in (b"", _MESSAGE, _BYTES, BEAT[:1]):
+                self.fill()
+            else:
                 raise EOFError
-            self.fill()
         end = _HEADER + int.from_bytes(self._incoming[1:_HEADER], "big")
         is_message = self._incoming[0] == _MESSAGE[0]
         payload = bytes(self._incoming[_HEADER:end])

@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+VERSION = 2
+"""The version of the requests and their replies. The untyped ones of fabfleet 0.1 count as 1."""
+
+STALL_FACTOR = 4
+"""A process that may only be waiting for a slow disk is given this many times the usual timeout."""
+
 
 class NodeSettings(TypedDict):
     alias: str
     workdir: str
     python: str
     env: dict[str, str]
+    timeout: float
+    """After this many seconds without a sign of life, a process counts as frozen."""
 
 
 class Hello(TypedDict):
+    version: int
     python: str
     workdir: str
     cores: int

@@ -44,6 +44,16 @@ class Envelope(TypedDict):
     args: dict[str, Any]
 
 
+class Success(TypedDict):
+    reply: Any
+
+
+class Failure(TypedDict):
+    error: str
+    stuck: bool
+    """True if a process on the node is frozen, so that the node counts as unreachable for now."""
+
+
 @dataclass_transform(kw_only_default=True)
 class Request(Generic[Reply]):
     if not TYPE_CHECKING:  # or mypy would let a request without fields take any

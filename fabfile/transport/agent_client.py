@@ -1,28 +1,40 @@
-"""Starts the agent (agent/) on a node and calls its operations."""
+"""Starts the agent (agent/) on a node and sends it requests."""
 
 from __future__ import annotations
 
 import json
+import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from ..common.command import quote
-from ..common.wire import Wire
+from ..common.environment import LIBRARY_PATH, exports, extends
+from ..common.wire import BEAT, Wire
+from ..debug import log
 from ..errors import NodeError, UnreachableError
-from ..protocol.request import Frame, Reply, Request, StreamingRequest
-from .agent_package import PACKAGE, agent_digest, agent_sources
+from ..inventory.node import Node
+from ..protocol.hello import VERSION, Hello, NodeSettings
+from ..protocol.request import Envelope, Frame, Reply, Request, StreamingRequest
+from .agent_package import PACKAGE, agent_digest, agent_sources, agent_zip
 from .connection import NodeConnection, new_marker, shell_path
 
+_SPARE_SECONDS = 5.0
+"""Added to three times `ssh.connect_timeout`, so that a node which is only busy is not given up."""
+
 # The node's own Python may be one that project.setup has yet to build, so python3 stands in.
-_LOGIN = """{{ for python in {python} python3; do
+_LOGIN = """{{ {exports}for python in {pythons} python3; do
 "$python" -I -S -X utf8 -c {boot}; status=$?
 if [ $status = 0 ] || [ $status -gt 127 ]; then exit $status; fi
 done; echo {marker} no-python; exit 0; }}
 """
 
+# Touching the folder keeps agent/copies.py from removing it.
 _BOOT = """import json, os, sys
 if sys.version_info < (3, 9): sys.exit(1)
 folder = os.path.expanduser("~/.fabfleet/agent/{digest}")
+try: os.utime(folder)
+except OSError: pass
 cached = os.path.isdir(folder)
 print("{marker}", "cached" if cached else "send", flush=True)
 sent = json.loads(sys.stdin.buffer.readline() or os._exit(0))
@@ -31,12 +43,13 @@ sys.path.insert(0, folder)
 from {package}.agent.server import serve
 serve(sent["node"])"""
 
-_INSTALL = """import shutil
+# The zip is unpacked, because Python caches no bytecode for what it imports from one.
+_INSTALL = """import io, shutil, zipfile
+archive = sys.stdin.buffer.read(sent["size"])
+if len(archive) < sent["size"]: os._exit(0)
 draft = folder + "." + os.urandom(4).hex()
 try:
-    for name, source in sent["files"].items():
-        os.makedirs(os.path.dirname(draft + "/{package}/" + name), exist_ok=True)
-        with open(draft + "/{package}/" + name, "w") as file: file.write(source)
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(draft)
     os.rename(draft, folder)
 except OSError as error:
     shutil.rmtree(draft, ignore_errors=True)
@@ -49,35 +62,74 @@ def agent_files() -> tuple[str, dict[str, str]]:  # UNTYPED
     return agent_digest(), {name: source.decode() for name, source in agent_sources().items()}
 
 
+def _login_script(node: Node, marker: str) -> str:
+    pythons = shell_path(node.python)
+    if "PATH" in node.env:
+        # The agent keeps the login's own PATH, which it needs in order to extend it.
+        search = exports({"PATH": node.env["PATH"]})
+        found = [f'"$({search}command -v -- {name})"' for name in (pythons, "python3")]
+        pythons = f"{found[0]} {pythons} {found[1]}"
+    libraries = node.env.get(LIBRARY_PATH, "")
+    return _LOGIN.format(
+        exports=exports({LIBRARY_PATH: libraries}) if extends(LIBRARY_PATH, libraries) else "",
+        pythons=pythons,
+        boot=quote(_BOOT.format(digest=agent_digest(), marker=marker, package=PACKAGE)),
+        marker=marker,
+    )
+
+
 class AgentClient:
-    """One request at a time. Closing it ends whatever the agent has not detached."""
+    """Sends one request at a time. Closing it ends whatever the agent has not detached.
+
+    A request may take any time, since the agent sends heartbeats while it works. When they stop, the request
+    fails with UnreachableError. A request's own `timeout` also limits the wait for its reply or next frame.
+    """
 
     def __init__(self, connection: NodeConnection) -> None:
+        began = time.monotonic()
         self.connection = connection
         self.node = node = connection.node
-        digest, files = agent_files()
+        self._silence = 3 * connection.settings.connect_timeout + _SPARE_SECONDS
+        self._timeout = self._deadline = math.inf
         marker = new_marker()
-        boot = _BOOT.format(digest=digest, marker=marker, package=PACKAGE)
-        script = _LOGIN.format(python=shell_path(node.python), boot=quote(boot), marker=marker)
-        self.channel, state = connection.start(script, marker)
+        self.channel, state = connection.start(_login_script(node, marker), marker)
+        self.wire = Wire(self._read, self.channel.write)
+        """For frames that another thread sends during a request. The request's own thread notices silence."""
+        self._requests = Wire(bytes, self._write)
+        try:
+            hello = self._greet(state)
+        except BaseException:
+            self.channel.close(1)
+            raise
+        self.python = hello["python"]
+        self.workdir = hello["workdir"]
+        self.has_python = hello["has_python"]
+        self.cores = hello["cores"]
+        self.slots: int = node.slots or self.cores
+        done = "sent and started" if state == b"send" else "started"
+        log.debug("%s: %s the agent in %.0f ms", node.alias, done, 1000 * (time.monotonic() - began))
+
+    def _greet(self, state: bytes) -> Hello:
+        node = self.node
         if state == b"no-python":
-            self.close()
             tried = " or ".join(dict.fromkeys([node.python, "python3"]))
             raise NodeError(
                 f"there is no Python 3.9 or newer as {tried}. Install one there "
                 "(on a Mac: xcode-select --install), or set python in hosts.yaml."
             )
-        settings = {"alias": node.alias, "workdir": node.workdir, "python": node.python, "env": node.env}
-        install = {"install": _INSTALL.format(package=PACKAGE), "files": files} if state == b"send" else {}
-        self.channel.write(json.dumps({"node": settings, **install}).encode() + b"\n")
-        self._timeout: float | None = None
-        self.wire = Wire(lambda: self.channel.read(self._timeout), self.channel.write)
-        hello = self.receive()
-        self.python: str = hello["python"]
-        self.workdir: str = hello["workdir"]
-        self.has_python: bool = hello["has_python"]
-        self.cores: int = hello["cores"]
-        self.slots: int = node.slots or self.cores
+        settings = NodeSettings(
+            alias=node.alias, workdir=node.workdir, python=node.python, env=node.env, timeout=self._silence
+        )
+        archive = agent_zip() if state == b"send" else b""
+        install = {"install": _INSTALL, "size": len(archive)} if archive else {}
+        self._write(json.dumps({"node": settings, **install}).encode() + b"\n" + archive)
+        hello: Hello = self.receive()
+        if hello["version"] != VERSION:
+            raise NodeError(
+                f"its agent speaks version {hello['version']} of the protocol, and this program version "
+                f"{VERSION}. If fabfleet was upgraded while this program ran, start the program again."
+            )
+        return hello
 
     def __enter__(self) -> AgentClient:
         return self
@@ -92,7 +144,7 @@ class AgentClient:
         self, request: Request[Reply], *, send: Iterable[bytes] | None = None, timeout: float | None = None
     ) -> Reply:
         """`send` is for a request that a stream of bytes follows."""
-        return cast(Reply, self.untyped_stream(**request.envelope(), send=send, timeout=timeout))
+        return cast(Reply, self._exchange(request.envelope(), send, None, timeout))
 
     def stream(
         self,
@@ -101,12 +153,12 @@ class AgentClient:
         *,
         timeout: float | None = None,
     ) -> Reply:
-        return cast(Reply, self.untyped_stream(**request.envelope(), on_frame=on_frame, timeout=timeout))
+        return cast(Reply, self._exchange(request.envelope(), None, on_frame, timeout))
 
-    def untyped_call(self, op: str, /, **args: Any) -> Any:
+    def untyped_call(self, op: str, /, **args: Any) -> Any:  # UNTYPED
         return self.untyped_stream(op, args)
 
-    def untyped_stream(
+    def untyped_stream(  # UNTYPED
         self,
         op: str,
         args: dict[str, Any],
@@ -115,29 +167,61 @@ class AgentClient:
         on_frame: Callable[[Any], None] | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """Calls an operation that takes a stream of bytes, or sends frames ahead of its reply."""
-        self._timeout = timeout
-        self.wire.send({"op": op, "args": args})
-        if send is not None:
-            self.wire.send_stream(send)
-        while True:
-            frame = self.receive()
-            if isinstance(frame, dict) and "reply" in frame:
-                return frame["reply"]
-            if isinstance(frame, dict) and "error" in frame:
-                raise NodeError(frame["error"])
-            assert on_frame, f"{op} sent a frame that nobody expects"
-            on_frame(frame)
+        return self._exchange({"op": op, "args": args}, send, on_frame, timeout)
+
+    def _exchange(
+        self,
+        envelope: Envelope,
+        send: Iterable[bytes] | None,
+        on_frame: Callable[[Any], None] | None,
+        timeout: float | None,
+    ) -> Any:
+        began, outcome = time.monotonic(), "failed after"
+        self._timeout = math.inf if timeout is None else timeout
+        try:
+            self._requests.send(envelope)
+            if send is not None:
+                self._requests.send_stream(send)
+            while not isinstance(frame := self.receive(), dict) or "reply" not in frame:
+                assert on_frame, f"{envelope['op']} sent a frame that nobody expects"
+                on_frame(frame)
+            outcome = "took"
+            return frame["reply"]
+        finally:
+            milliseconds = 1000 * (time.monotonic() - began)
+            log.debug("%s: %s %s %.0f ms", self.node.alias, envelope["op"], outcome, milliseconds)
 
     def receive(self) -> Any:
+        """The next frame. A failure that the agent reports is raised."""
+        self._deadline = time.monotonic() + self._timeout
         try:
-            return self.wire.receive()
-        except TimeoutError:
-            self.channel.close(0)
-            raise UnreachableError(f"it gave no answer for {self._timeout:g} s") from None
+            frame = self.wire.receive()
         except EOFError:
             last_line = "".join(self.channel.errors().strip().splitlines()[-1:])
-            self.channel.close(0)
-            raise UnreachableError(
-                "the connection was lost" + (f": {last_line}" if last_line else "")
-            ) from None
+            raise self._lost("the connection was lost" + (f": {last_line}" if last_line else "")) from None
+        if isinstance(frame, dict) and "error" in frame and "stuck" in frame:
+            raise self._lost(frame["error"]) if frame["stuck"] else NodeError(frame["error"])
+        return frame
+
+    def _read(self) -> bytes:
+        left = self._deadline - time.monotonic()
+        try:
+            data = self.channel.read(min(left, self._silence))
+        except TimeoutError:
+            raise self._silent_for(self._timeout if left < self._silence else self._silence) from None
+        if data.strip(BEAT):  # it is more than heartbeats
+            self._deadline = time.monotonic() + self._timeout
+        return data
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self.channel.write(data, self._silence)
+        except TimeoutError:
+            raise self._silent_for(self._silence) from None
+
+    def _silent_for(self, seconds: float) -> UnreachableError:
+        return self._lost(f"it gave no answer for {seconds:g} s")
+
+    def _lost(self, cause: str) -> UnreachableError:
+        self.channel.close(0)
+        return UnreachableError(cause)

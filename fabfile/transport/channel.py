@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 
-from ..common.wire import CHUNK, write_all
+from ..common.wire import CHUNK
 from ..errors import FleetError
 
 _open_channels: set["Channel"] = set()
@@ -37,13 +37,36 @@ class Channel:
             raise FleetError(f"{argv[0]} is not on the PATH. Install OpenSSH's client.") from None
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
+        os.set_blocking(self._input.fileno(), False)
         self.logged_in = False
         _open_channels.add(self)
 
-    def write(self, data: bytes) -> None:
-        """Writing to a dead channel does nothing: the next read tells why it ended."""
+    def write(self, data: bytes, timeout: float | None = None) -> None:
+        """Writing to a dead channel does nothing: the next read tells why it ended.
+
+        Raises TimeoutError if the far side neither takes nor sends a byte for `timeout` seconds. What it sends
+        is kept for the next read, so no other thread may be reading when a timeout is given.
+        """
+        view = memoryview(data)
         with self._writing, contextlib.suppress(BrokenPipeError, ValueError):
-            write_all(self._input.fileno(), data)
+            while view:
+                try:
+                    view = view[os.write(self._input.fileno(), view) :]
+                except BlockingIOError:
+                    self._wait_for_room(timeout)
+
+    def _wait_for_room(self, timeout: float | None) -> None:
+        poller = select.poll()
+        poller.register(self._input, select.POLLOUT)
+        if timeout is not None:
+            poller.register(self._output, select.POLLIN)
+        ready = dict(poller.poll(None if timeout is None else 1000 * min(timeout, 86400)))
+        if not ready:
+            raise TimeoutError
+        if self._output.fileno() in ready:
+            if not (data := self._output.read(CHUNK)):
+                raise BrokenPipeError
+            self._unread += data
 
     def read(self, timeout: float | None = None) -> bytes:
         """Some bytes, or none at the end. Raises TimeoutError after `timeout` seconds of silence."""

@@ -1,0 +1,82 @@
+"""File locks whose waiters can tell a holder that is working from one that is frozen."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from .errors import StuckError
+
+timeout: float | None = None
+"""How long a holder may give no sign of life. Only the agent sets it, and it calls `renew` regularly.
+
+Any other process waits without limit.
+"""
+
+_held: set[str] = set()
+_RENEWED = 1
+"""The size of a lock file whose holder renews it. Older versions and other processes leave it empty."""
+
+
+def acquire(fd: int, path: str, sign_of_life: Callable[[], object] = bool) -> None:
+    """Waits for the lock. Raises StuckError if `sign_of_life` stays the same too long, and is not None."""
+    if timeout is None:
+        return fcntl.flock(fd, fcntl.LOCK_EX)
+    waited = quiet = 0.0
+    seen = None
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        sign = sign_of_life()
+        if sign is None or sign != seen:
+            seen, quiet = sign, 0.0
+        elif quiet > timeout:
+            raise StuckError(f"a process there holds {path}, and has not responded for {timeout:.0f} s")
+        pause = min(0.05, 0.0002 + waited / 10)
+        time.sleep(pause)
+        waited, quiet = waited + pause, quiet + pause
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    """A lock that may be held for a long time, and by another machine that shares the folder."""
+    with contextlib.ExitStack() as stack:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        stack.callback(os.close, fd)
+        try:
+            acquire(fd, path, lambda: _last_renewal(path))
+        except OSError as error:
+            # Some cluster file systems are mounted without locks.
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+        if timeout is not None and os.fstat(fd).st_size <= _RENEWED:
+            # NFS passes a change of size or time on at once, which it does not do for a write.
+            _resize(fd, _RENEWED)
+            stack.callback(_resize, fd, 0)
+            _held.add(path)
+            stack.callback(_held.discard, path)
+        yield
+
+
+def renew() -> None:
+    """Shows those who wait for this process's locks that it is alive."""
+    for path in list(_held):
+        with contextlib.suppress(OSError):
+            os.utime(path)
+
+
+def _resize(fd: int, size: int) -> None:
+    with contextlib.suppress(OSError):  # the lock itself works on a full disk too
+        os.ftruncate(fd, size)
+
+
+def _last_renewal(path: str) -> int | None:
+    # The file is opened again, since only that makes NFS fetch what another machine changed.
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        info = os.fstat(file.fileno())
+        return info.st_mtime_ns if info.st_size == _RENEWED else None
+    return None

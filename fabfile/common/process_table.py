@@ -1,0 +1,183 @@
+"""Asks the system about processes: through /proc on Linux, and through `ps` elsewhere.
+
+A question that gets no answer never means that a process has ended.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .errors import RefusedError
+
+HAS_PROC = os.path.exists("/proc/self/stat")
+
+Identity = list[Any]
+"""A pid, its start time and the id of the boot, which no later process can share. Records store it as a list."""
+
+_UNKNOWN = "?"
+"""The start time of a process that exists, when the system would not say more."""
+_PS_SECONDS = 10.0
+_boot_id = ""
+
+
+class NoAnswerError(RefusedError):
+    """`ps` failed or hung, or this process could not open any more files."""
+
+
+class Row(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    started: str
+    is_marked: bool
+
+
+def output_of(*argv: str, timeout: float = 10) -> str:
+    """What a system program prints. It is empty if the program is missing or hangs."""
+    try:
+        return _ask(argv, timeout)[1]
+    except NoAnswerError:
+        return ""
+
+
+def _ask(argv: tuple[str, ...], timeout: float) -> tuple[int, str]:
+    # This uses subprocess, because the controller asks too, and from threads.
+    import subprocess
+
+    path = os.environ.get("PATH", "") + ":/bin:/usr/bin:/sbin:/usr/sbin"
+    env = dict(os.environ, LC_ALL="C", TZ="UTC", PATH=path)
+    try:
+        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise NoAnswerError(f"{argv[0]} gave no answer: {error}") from None
+    return done.returncode, done.stdout.decode(errors="replace")
+
+
+def _ps(*options: str) -> list[str]:
+    status, output = _ask(("ps", *options), _PS_SECONDS)
+    if status or not output.strip():
+        raise NoAnswerError(f"ps could not list the processes (status {status})")
+    return output.splitlines()
+
+
+def _read(path: str) -> bytes:
+    """Empty for a process that has ended, or that belongs to another user."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise NoAnswerError(f"{path} cannot be read: {error.strerror}") from None
+        return b""
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat after the name. There are none if the process has ended."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return [] if fields[:1] == [b"Z"] and fields[17] == b"1" else fields
+
+
+def _pids() -> list[str]:
+    try:
+        return [name for name in os.listdir("/proc") if name.isdigit()]
+    except OSError as error:
+        raise NoAnswerError(f"/proc cannot be read: {error.strerror}") from None
+
+
+def boot_id() -> str:
+    """Empty if the system does not say. It is then asked again the next time."""
+    global _boot_id
+    if not _boot_id and HAS_PROC:
+        try:
+            _boot_id = _read("/proc/sys/kernel/random/boot_id").decode().strip()
+        except NoAnswerError:
+            return ""
+    elif not _boot_id:
+        _boot_id = output_of("sysctl", "-n", "kern.bootsessionuuid").strip()
+    return _boot_id
+
+
+def exists(pid: int) -> bool:
+    """Whether some process has this id, even one that has not been reaped. A negative id means a group."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def _look(pid: int) -> tuple[str, str]:
+    """The state's letter and the start time. Both are empty for a process that has ended."""
+    try:
+        if HAS_PROC:
+            fields = _stat(pid)
+            return (fields[0].decode(), fields[19].decode()) if fields else ("", "")
+        if not exists(pid):
+            return "", ""
+        state, _, started = _ps("-o", "stat=", "-o", "lstart=", "-p", str(pid))[0].strip().partition(" ")
+        return ("", "") if state.startswith("Z") else (state[0], started.strip())
+    except NoAnswerError:
+        return ("", _UNKNOWN) if exists(pid) else ("", "")
+
+
+def identify(pid: int) -> Identity:
+    started = _look(pid)[1]
+    return [pid, _look(pid)[1] if started == _UNKNOWN else started, boot_id()]
+
+
+def is_alive(identity: Identity) -> bool:
+    """True unless the process is known to have ended."""
+    pid, started, boot = identity
+    now = _look(pid)[1] if started else ""
+    if not now or (now != started and _UNKNOWN not in (now, started)):
+        return False
+    return not boot or boot_id() in (boot, "")
+
+
+def is_certainly_alive(identity: Identity) -> bool:
+    """For a caller that would kill the process: false when the id might now be another's."""
+    return identity[1] not in ("", _UNKNOWN) and identify(identity[0]) == identity
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped it."""
+    return _look(pid)[0] in ("T", "t")
+
+
+def rows(mark: str | None) -> Iterator[Row]:
+    """Every live process. Raises NoAnswerError if they cannot be listed."""
+    if HAS_PROC:
+        entry = b"\0" + (mark or "").encode()
+        for name in _pids():
+            if fields := _stat(name):
+                is_marked = mark is not None and entry in b"\0" + _read(f"/proc/{name}/environ")
+                yield Row(
+                    int(name), int(fields[1]), int(fields[2]), int(fields[3]), fields[19].decode(), is_marked
+                )
+        return
+    for line in _ps("axeww", "-o", "pid=,ppid=,pgid=,stat=,lstart=,command="):
+        words = line.split(None, 9)  # the start time is five words
+        if len(words) < 10 or not "".join(words[:3]).isdigit() or words[3].startswith("Z"):
+            continue
+        pid, parent, group = map(int, words[:3])
+        try:
+            session = os.getsid(pid)  # macOS's ps does not print it
+        except ProcessLookupError:  # it has ended since, as ps itself has
+            continue
+        except PermissionError:
+            session = group
+        yield Row(
+            pid, parent, group, session, " ".join(words[4:9]), mark is not None and f" {mark}" in words[9]
+        )
+
+
+def command_lines() -> list[str]:
+    if HAS_PROC:
+        return [os.fsdecode(_read(f"/proc/{name}/cmdline")) for name in _pids()]
+    return _ps("axww", "-o", "command=")
