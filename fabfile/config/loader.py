@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
-from .limits import MAX_DEPTH, TOO_DEEP, exceeded_limit
+from .limits import MAX_DEPTH, TOO_DEEP, byte_length, exceeded_limit
 from .text import read_text
 from .value import Value
 
@@ -74,7 +74,7 @@ def _check_limits(label: str, text: str) -> None:
             anchor, values, size, depth = unclosed.pop()
             values, size, depth = anchors[anchor] = values, size, depth + 1
         elif isinstance(event, yaml.ScalarEvent):
-            values, size, depth = anchors[event.anchor] = 1, len(event.value.encode(errors="replace")), 0
+            values, size, depth = anchors[event.anchor] = 1, byte_length(event.value), 0
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
                 raise InputError(f"{where}: *{event.anchor} has no complete &{event.anchor} before it")

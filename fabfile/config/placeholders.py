@@ -4,21 +4,22 @@ In a shell command a placeholder becomes a reference to a shell variable. The sh
 the result of an expansion as syntax, so a value stays text whatever it holds.
 """
 
-import json
-import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..common.command import CommandSpec, shell_variable
-from ..errors import suggest
+from ..common.command import CommandSpec, ShellScript, quote, shell_variable
+from ..errors import InputError
+from .braces import BraceFinder
+from .command_size import fields_of, size_problem
+from .fields import FieldError, field_text, is_optional, name_of
+from .fields import as_text as as_text
 from .shell_context import NOT_TEXT, Context, contexts_of
 from .value import Value
 
 NODE_NAMES = frozenset({"python", "node"})
 """Placeholders that exist in every command."""
 
-_BRACES = re.compile(r"\{\{([^\W\d][\w.-]*)\}\}|\{([^\W\d][\w.-]*)\}")
 _REFERENCES = {Context.BARE: '"${%s}"', Context.DOUBLE: "${%s}", Context.SINGLE: "'\"${%s}\"'"}
 
 
@@ -26,38 +27,60 @@ _REFERENCES = {Context.BARE: '"${%s}"', Context.DOUBLE: "${%s}", Context.SINGLE:
 class Command:
     spec: CommandSpec
     names: frozenset[str] = frozenset()
+    """The names whose values it reads. For `{opt.lr:.3f}` that is `opt`."""
+    place: str = field(default="the command", compare=False)
 
+    def values(self, known: Mapping[str, Any], subject: str = "") -> dict[str, str]:
+        """The texts that a node needs to fill it in, or an InputError about `subject`, such as "design 2".
 
-def as_text(value: Any) -> str:
-    if type(value) is int:  # the usual case, and json is slow to start
-        return str(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        A name that `known` lacks is null, except that `{python}` and `{node}` are left to the node.
+        """
+        known = dict.fromkeys(self.names - NODE_NAMES) | dict(known)
+        where = f"{self.place}: {subject}" if subject else self.place
+        texts = {}
+        for text in fields_of(self.spec):
+            if text in known or text not in NODE_NAMES:
+                try:
+                    texts[text] = field_text(text, known)
+                except FieldError as error:
+                    raise InputError(f"{where}: {{{text}}}: {error}") from None
+        if problem := size_problem(self.spec, {}, texts):
+            raise InputError(f"{where}: {problem}")
+        return texts
 
 
 def literal_command(words: Sequence[str]) -> Command:
     return Command({"argv": [[word] for word in words]})
 
 
-def compile_command(value: Value, known: Collection[str]) -> Command:
+def compile_command(value: Value, known: Collection[str], on_node: Collection[str] = NODE_NAMES) -> Command:
+    """`on_node` are those of the `known` names that the node fills in."""
+    spec: CommandSpec
     if isinstance(value.data, list):
-        words = [compile_text(_as_word(item), known) for item in value.items()]
+        words = [compile_text(item, known, on_node) for item in value.items()]
         if not words:
             raise value.error("the command is empty")
-        return Command({"argv": words}, frozenset(name for word in words for name in word[1::2]))
-    return _compile_script(_as_word(value), known)
+        spec = {"argv": words}
+        if any(is_optional(text, known) for text in fields_of(spec)):
+            spec = _as_script(words, known)
+    else:
+        spec = _compile_script(_as_word(value), known, on_node)
+    if problem := size_problem(spec, {}, {}):
+        raise value.error(problem)
+    return Command(spec, frozenset(name_of(text, known) or text for text in fields_of(spec)), value.place)
 
 
-def compile_text(value: Value, known: Collection[str]) -> list[str]:
-    """Literal text and names in turn, beginning and ending with text."""
+def compile_text(value: Value, known: Collection[str], on_node: Collection[str] = ()) -> list[str]:
+    """Literal text and fields in turn, beginning and ending with text."""
     value = _as_word(value)
     text, parts, done = value.text(), [""], 0
-    for match in _placeholders(value, known):
-        parts[-1] += text[done : match.start()]
-        if match[1]:
-            parts[-1] += match[0][1:-1]
+    for braces in BraceFinder(value, known, on_node):
+        parts[-1] += text[done : braces.start]
+        if braces.is_escaped:
+            parts[-1] += f"{{{braces.field}}}"
         else:
-            parts += [match[2], ""]
-        done = match.end()
+            parts += [braces.field, ""]
+        done = braces.end
     parts[-1] += text[done:]
     return parts
 
@@ -69,53 +92,60 @@ def _as_word(value: Value) -> Value:
     return value
 
 
-def _compile_script(value: Value, known: Collection[str]) -> Command:
+def _reference(text: str, names: list[str], context: Context, *, optional: bool) -> str:
+    """Adds the field to `names`. An optional one that is empty makes no argument."""
+    if text not in names:
+        names.append(text)
+    variable = shell_variable(names.index(text))
+    reference = _REFERENCES[context] % variable
+    return f"${{{variable}:+{reference}}}" if optional and context is Context.BARE else reference
+
+
+def _as_script(words: list[list[str]], known: Collection[str]) -> ShellScript:
+    """An argument list has a fixed length on the node. A shell can leave an argument out, and then `exec`."""
+    names: list[str] = []
+    arguments = [
+        "".join(
+            _reference(part, names, Context.BARE, optional=is_optional(part, known))
+            if at % 2
+            else quote(part)
+            for at, part in enumerate(word)
+            if part or len(word) == 1
+        )
+        for word in words
+    ]
+    return {"sh": "exec " + " ".join(arguments), "names": names}
+
+
+def _compile_script(value: Value, known: Collection[str], on_node: Collection[str]) -> ShellScript:
     text = value.text()
     if not text.strip():
         raise value.error("the command is empty")
     contexts = contexts_of(text)
     names: list[str] = []
     script, done = "", 0
-    for match in _placeholders(value, known, contexts):
-        script += text[done : match.start()]
-        done = match.end()
-        if match[1]:
-            script += match[0][1:-1]
+    for start, end, inside, is_escaped in BraceFinder(value, known, on_node, contexts):
+        context, optional = contexts[start], not is_escaped and is_optional(inside, known)
+        opens_quotes = context is not Context.BARE and contexts[start - 1] is Context.BARE
+        if optional and opens_quotes and text[start - 1] + text[end : end + 1] in ('""', "''"):
+            # Quotes around nothing else would make an empty argument after all.
+            start, end, context = start - 1, end + 1, Context.BARE
+        script += text[done:start]
+        done = end
+        if is_escaped:
+            script += f"{{{inside}}}"
             continue
-        context = contexts[match.start()]
         if context in NOT_TEXT:
             raise value.error(
-                f"{match[0]} stands inside {context.value}, where the shell could run it. "
-                f"Set a variable first (x={match[0]}; …) and use $x there."
+                f"{{{inside}}} stands inside {context.value}, where the shell could run it. "
+                f"Set a variable first (x={{{inside}}}; …) and use $x there."
             )
-        if context is not Context.SINGLE and _is_escaped(script, len(script)):
+        if context is not Context.SINGLE and _ends_in_escape(script):
             # That backslash was aimed at the brace, and must not hit the reference instead.
             script = script[:-1] if context is Context.BARE else script + "\\"
-        if match[2] not in names:
-            names.append(match[2])
-        script += _REFERENCES[context] % shell_variable(names.index(match[2]))
-    return Command({"sh": script + text[done:], "names": names}, frozenset(names))
+        script += _reference(inside, names, context, optional=optional)
+    return {"sh": script + text[done:], "names": names}
 
 
-def _is_escaped(text: str, at: int) -> bool:
-    return (at - len(text[:at].rstrip("\\"))) % 2 == 1
-
-
-def _placeholders(
-    value: Value, known: Collection[str], contexts: list[Context] | None = None
-) -> Iterator[re.Match[str]]:
-    text = value.text()
-    for match in _BRACES.finditer(text):
-        name = match[2]
-        if contexts and contexts[match.start()] is Context.COMMENT:
-            continue
-        if name and text[: match.start()].endswith("$"):
-            continue
-        if name and name not in known:
-            if not name.isidentifier():
-                continue
-            raise value.error(
-                f"unknown placeholder {{{name}}}. {suggest(name, known)} "
-                f"For the braces themselves write {{{{{name}}}}}."
-            )
-        yield match
+def _ends_in_escape(text: str) -> bool:
+    return (len(text) - len(text.rstrip("\\"))) % 2 == 1

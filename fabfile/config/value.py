@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from ..errors import InputError, suggest
-from .limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, exceeded_limit
+from .limits import MAX_ARGUMENT_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, byte_length, exceeded_limit, too_long
 
 T = TypeVar("T")
 
@@ -164,7 +164,12 @@ class Value:
         match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", self.text(), re.S)
         if not match:
             raise self.error(f"expected NAME=VALUE, found {self.text()!r}")
-        return match[1], match[2]
+        return match[1], self._variable(match[1], match[2])
+
+    def _variable(self, name: str, text: str) -> str:
+        if (size := byte_length(f"{name}={text}")) > MAX_ARGUMENT_BYTES:
+            raise self.error(too_long(f"the variable {name}", size))
+        return text
 
     def variables(self) -> dict[str, Value]:
         for name, value in self.entries().items():
@@ -176,7 +181,7 @@ class Value:
         }
 
     def env(self) -> dict[str, str]:
-        return {name: value.text() for name, value in self.variables().items()}
+        return {name: value._variable(name, value.text()) for name, value in self.variables().items()}
 
     def plain(self) -> Any:
         if isinstance(self.data, dict):
@@ -232,7 +237,7 @@ class _Converter:
             return int(data)
         if isinstance(data, str | os.PathLike):
             text = str.__str__(os.fsdecode(data))
-            self._count(origin, text_bytes=len(text.encode(errors="replace")))
+            self._count(origin, text_bytes=byte_length(text))
             return text
         raise origin.error(
             "expected text, a number, a boolean, None, a path, a list or a mapping, "

@@ -1,5 +1,6 @@
 """A cell, its identity, and its name."""
 
+import functools
 import hashlib
 import json
 import re
@@ -7,11 +8,13 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from ..config.placeholders import as_text
+from ..config.fields import as_text, field_text, name_of
 from ..scheduling.cells import Needs
 
 MAX_CELLS = 1_000_000
-_MAX_NAME_BYTES = 120
+MAX_NAME_BYTES = 120
+_BUILT_INS = {"cell": "index", "seed": "seed", "name": "name", "config": "config"}
+"""The attribute behind each placeholder that the controller knows."""
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -37,11 +40,20 @@ class Cell:
         digest = hashlib.sha256(f"{canonical(self.params)}#{self.occurrence}".encode()).digest()
         return int.from_bytes(digest[:4], "big") >> 1
 
-    def value(self, name: str) -> str:
-        """A parameter, or else a built-in that the controller knows."""
-        if name in self.params:
-            return as_text(self.params[name])
-        return str(self.index if name == "cell" else getattr(self, name))
+    def value(self, field: str) -> str:
+        """The text for what stands between a placeholder's braces. A parameter wins over a built-in."""
+        if field in self.params:
+            return as_text(self.params[field])
+        if field in _BUILT_INS:
+            return str(getattr(self, _BUILT_INS[field]))
+        if built_in := _built_in_of(field):
+            return field_text(field, {built_in: getattr(self, _BUILT_INS[built_in])} | self.params)
+        return field_text(field, self.params)
+
+
+@functools.lru_cache(maxsize=1024)
+def _built_in_of(field: str) -> str | None:
+    return name_of(field, _BUILT_INS)
 
 
 class Namer:
@@ -53,9 +65,9 @@ class Namer:
     def reserve(self, name: str) -> None:
         self._copies.setdefault(name.casefold(), 1)
 
-    def name(self, wish: str) -> str:
-        stem = re.sub(r"[^\w.+=,-]+", "_", unicodedata.normalize("NFKC", wish)).lstrip(".+=-")
-        stem = stem.encode()[:_MAX_NAME_BYTES].decode(errors="ignore").rstrip(".") or "cell"
+    def name(self, wanted: str) -> str:
+        stem = re.sub(r"[^\w.+=,-]+", "_", unicodedata.normalize("NFKC", wanted)).lstrip(".+=-")
+        stem = stem.encode()[:MAX_NAME_BYTES].decode(errors="ignore").rstrip(".") or "cell"
         name = stem
         while name.casefold() in self._copies:
             self._copies[stem.casefold()] += 1

@@ -14,9 +14,12 @@ from typing import Any
 from ..config.value import Section, Value
 from ..errors import Say
 from ..inventory.inventory import Project
-from .cells import MAX_CELLS
+from .cells import MAX_CELLS, canonical
 
 Params = dict[str, Any]
+
+_MAX_PARAMETER_BYTES = 2**30
+"""For all of a file's cells. Each cell has its own copy of its parameters in the plan and in the results."""
 
 # It runs under the user's Python, which may have neither fabfleet nor PyYAML.
 _CALL = """
@@ -62,13 +65,28 @@ def from_grid(keys: Section, room: int) -> list[Params]:
     for row, origin in zip(rows, keys.or_blank("cells").items(), strict=False):
         if both := sorted(row.keys() & axes.keys()):
             raise origin.error(f"sets '{both[0]}', which the grid sets too")
-    if len(rows) * math.prod(map(len, axes.values())) > room:
+    count = len(rows) * math.prod(map(len, axes.values()))
+    if count > room:
         raise too_many(keys.get("grid") or keys.or_blank("cells"))
+    listed = {name: points for name, points in axes.items() if isinstance(points, list)}
+    _check_size(keys, count, shared, {"cells": rows} | {f"grid.{name}": listed[name] for name in listed})
     return [
         shared | row | dict(zip(axes, point, strict=True))
         for row in rows
         for point in itertools.product(*axes.values())
     ]
+
+
+def _check_size(keys: Section, count: int, shared: Params, choices: dict[str, list[Any]]) -> None:
+    """Each of `count` cells has all of `shared`, and one entry of each list in `choices`."""
+    sizes = {f"params.{name}": len(canonical(value)) * count for name, value in shared.items()}
+    sizes |= {key: len(canonical(entries)) * count // len(entries) for key, entries in choices.items()}
+    if sum(sizes.values()) > _MAX_PARAMETER_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise keys.origin.error(
+            f"its {count:,} cells have more than the limit of 1 GB of parameters together; {largest} adds "
+            f"{sizes[largest] // count:,} bytes to each. Put that in a file of the project, and pass its path."
+        )
 
 
 def _params(mapping: Value) -> Params:
@@ -130,6 +148,7 @@ def from_function(
     if len(rows) > room:
         raise too_many(reference)
     shared = _params(keys.or_blank("params"))
+    _check_size(keys, len(rows), shared, {"expand": rows})
     return [shared | row for row in rows]
 
 

@@ -4,12 +4,13 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..common.command import fill_text
+from ..config.command_size import fields_of
+from ..config.fields import name_of
 from ..config.loader import load_foreign_yaml, load_yaml
 from ..config.placeholders import NODE_NAMES, compile_command, compile_text
 from ..config.value import Section, Value
@@ -17,6 +18,7 @@ from ..errors import Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import read_tags
 from ..scheduling.cells import Needs
+from .cell_check import FieldCheck, SizeCheck
 from .cells import MAX_CELLS, Cell, canonical
 from .expansion import Params, from_function, from_grid
 from .formula import Formula
@@ -101,7 +103,7 @@ def _read(
         if Path(path).is_absolute():
             raise command.error(f"uses {{config}}, but {path} lies outside the project, so no node has it")
     outputs = [_output(item) for item in keys.or_blank("outputs").items()]
-    cells = _cells(keys, path, rows, params, recipe["names"])
+    cells = _cells(keys, path, rows, params, recipe)
     return SweepFile(path, keys, cells, outputs, recipe, given)
 
 
@@ -122,13 +124,17 @@ def _output(value: Value) -> str:
 
 def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, Any]:
     known = params | _KNOWN_EARLY | _KNOWN_ON_THE_NODE | {"name"}
-    command = compile_command(command_text, known)
-    env = {name: compile_text(value, known) for name, value in keys.or_blank("env").variables().items()}
-    used = command.names.union(*(parts[1::2] for parts in env.values()))
+    on_node = _KNOWN_ON_THE_NODE - params
+    command = compile_command(command_text, known, on_node)
+    variables = keys.or_blank("env").variables()
+    env = {name: compile_text(value, known, on_node) for name, value in variables.items()}
+    used = set(fields_of(command.spec)).union(*(parts[1::2] for parts in env.values()))
+    # Other code asks whether `cell` or `config` is among the names, and `{cell:04d}` must count.
+    used |= (_KNOWN_EARLY - params) & {name_of(text, known) for text in used}
     return {
         "command": command.spec,
         "env": env,
-        "names": sorted(used - (_KNOWN_ON_THE_NODE - params)),
+        "names": sorted(used - on_node),
         "needs_out": "out" in used or "result_file" in keys,
         "cwd": keys.read("cwd", Value.inner_path, "."),
         "timeout": keys.optional("timeout", Value.seconds),
@@ -138,14 +144,20 @@ def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, A
     }
 
 
-def _cells(keys: Section, path: str, rows: list[Params], params: set[str], used: list[str]) -> list[Cell]:
+def _cells(
+    keys: Section, path: str, rows: list[Params], params: set[str], recipe: dict[str, Any]
+) -> list[Cell]:
     formulas = {key: Formula(keys[key], params) for key in ("cost", "slots", "gpus") if key in keys}
     tags = tuple(sorted(read_tags(keys.or_blank("tags"))))
     needs = functools.cache(lambda slots, gpus: Needs(slots, gpus, tags))
     title = (
         compile_text(keys["name"], params | _KNOWN_EARLY) if "name" in keys else _default_title(path, rows)
     )
-    required = [(keys["command"], used), (keys.get("name"), title[1::2])]
+    known = params | _KNOWN_EARLY | {"name"}
+    title_fields = title[1::2]
+    check_title = FieldCheck(keys["name"], title_fields, params, known) if "name" in keys else None
+    check_command = FieldCheck(keys["command"], recipe["names"], params, known)
+    check_size = SizeCheck(keys["command"], recipe["command"], recipe["env"], recipe["names"])
     occurrences: Counter[str] = Counter()
     cells = []
 
@@ -157,30 +169,18 @@ def _cells(keys: Section, path: str, rows: list[Params], params: set[str], used:
 
     for index, row in enumerate(rows):
         key = canonical(row)
-        if len(row) < len(params) or "\\u0000" in key or "\\ud" in key:
-            for origin, names in required:
-                _check_values(origin, params.intersection(names), index, row)
         cost = formulas["cost"](row) if "cost" in formulas else 1.0
         cell = Cell(
             path, index, row, occurrences[key], "", cost, needs(whole("slots", row, 1), whole("gpus", row, 0))
         )
-        cell.name = fill_text(title, {name: cell.value(name) for name in title[1::2]})
+        if check_title:
+            check_title(cell, key)
+        cell.name = fill_text(title, {text: cell.value(text) for text in title_fields})
+        check_command(cell, key)
+        check_size(cell, key)
         occurrences[key] += 1
         cells.append(cell)
     return cells
-
-
-def _check_values(origin: Value | None, names: Collection[str], index: int, row: Params) -> None:
-    for name in sorted(names) if origin else ():
-        assert origin
-        if name not in row:
-            raise origin.error(
-                f"uses {{{name}}}, which cell {index} does not set. Give it a default in params."
-            )
-        if isinstance(row[name], str) and any(
-            char == "\0" or "\ud800" <= char <= "\udfff" for char in row[name]
-        ):
-            raise origin.error(f"{{{name}}} of cell {index} holds a character that no command can be given")
 
 
 def _default_title(path: str, rows: list[Params]) -> list[str]:

@@ -207,11 +207,16 @@ BAD_SWEEPS = {
     "command: x\ngrid: {a: {range: 1e15}}": "limit of 1,000,000 cells",
     "command: x\nparams: " + "[" * 5000: "deeper than the limit of 100",
     BOMB: "limit of 10,000,000 values",
+    "\n".join(BOMB.split("\n")[:5]).replace("[x,", f"[&x {'x' * 100_000},").replace(" x,", " *x,"): (
+        "s.yaml:4: aliases expand past the limit of 256 MB of text"
+    ),
+    f"command: x\nparams: {{t: {'x' * 100_000}}}\ngrid: {{a: {{range: 100000}}}}": "params.t adds 100,002 bytes",
     "command: x\nexpand: nowhere.py:f": "there is no file nowhere.py",
 }
 BAD_HOSTS = {
     "nodes: {a: {slot: 2}}": "hosts.yaml:1: nodes.a.slot: unknown key 'slot'. Did you mean 'slots'",
     "nodes: {a: many}": "nodes.a: expected a whole number from 1",
+    "nodes: {a: {proxy_jump: 'a;b'}}": "'a;b' is not a jump host",
     "nodes: {a: {local: maybe}}": "expected yes or no",
     "nodes: {a: {host: -oProxyCommand=x}}": "is not a host name",
     "nodes:\n  n[1-3]: 1\n  n2: 1": "hosts.yaml:3: nodes.n2: the node 'n2' is listed twice",
