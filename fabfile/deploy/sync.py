@@ -23,6 +23,7 @@ from ..transport import ssh
 from ..transport.agent_client import AgentClient
 from .tree import Tree
 
+_MENTIONED = 5
 _DEPENDENCY_FILES = re.compile(
     "|".join(
         fnmatch.translate(pattern)
@@ -55,16 +56,30 @@ class Sync:
     """One look at the project, to be applied to any number of nodes, from any number of threads."""
 
     def __init__(
-        self, inventory: Inventory, say: Say, *, also: Iterable[str] = (), force: bool = False
+        self,
+        inventory: Inventory,
+        say: Say,
+        *,
+        also: Iterable[str] = (),
+        force: bool = False,
+        say_left_out: bool = True,
     ) -> None:
+        """Turn `say_left_out` off to report `tree.left_out` yourself."""
         self.tree = Tree(inventory, also)
+        log.debug("the project has %d paths to sync", len(self.tree.entries))
+        missed = self.tree.notably_left_out if say_left_out else []
+        self._notices = [*self.tree.warnings, *([describe_left_out(missed, _MENTIONED)] if missed else [])]
         self._setup = inventory.project.setup
         self._say = say
         self._force = force
         self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
-        self._packing = threading.Lock()
+        self._lock = threading.Lock()
 
     def apply(self, agent: AgentClient) -> SyncReport:
+        with self._lock:
+            notices, self._notices = self._notices, []
+        for notice in notices:
+            self._say(notice)
         report = self._mirror(agent)
         if self._setup:
             report.setup_ran = agent.stream(
@@ -92,7 +107,7 @@ class Sync:
         """Nodes that need the same files share one archive."""
         from .archive import SharedArchive
 
-        with self._packing:
+        with self._lock:
             if paths not in self._archives:
                 self._archives[paths] = SharedArchive(self.tree, paths)
             return self._archives[paths]
@@ -135,6 +150,11 @@ class Sync:
         named = set(re.findall(r"\w[\w./+-]*|\.\w[\w./+-]*", command))
         watched = [path for path in self.tree.files if path in named or _DEPENDENCY_FILES.match(path)]
         return hashlib.sha256((command + self.tree.hash_of(watched)).encode()).hexdigest()
+
+
+def describe_left_out(paths: list[str], most: int) -> str:
+    more = f" and {len(paths) - most} more" if len(paths) > most else ""
+    return f"Left out: {', '.join(paths[:most])}{more}. List any that the nodes need under project.include."
 
 
 def require_python(agent: AgentClient) -> None:

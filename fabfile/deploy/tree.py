@@ -1,42 +1,70 @@
-"""Which of the project's files go to the nodes."""
+"""Which of the project's files go to the nodes: those that git would keep, with a few exceptions."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from ..config.text import read_text
 from ..errors import InputError
 from ..inventory.inventory import Inventory
+from . import defaults
+from .ignore import (
+    GitError,
+    IgnoreFiles,
+    Patterns,
+    Repository,
+    Rules,
+    Verdicts,
+    is_ignored_from_above,
+    path_in_repository,
+)
 
-_NEVER = {".git", ".fabfleet", "__pycache__", ".DS_Store"}
-_NOT_AT_THE_TOP = {"results", "logs"}
 
-_Rule = tuple[str, Callable[[str], bool | None]]
-"""The folder that an ignore file stands in, and its verdict on a path below it, if it has one."""
+class _Visit(NamedTuple):
+    """A folder that is yet to be listed, and the rules that hold in it."""
+
+    folder: str
+    ignores: Rules | None
+    excludes: Rules | None
+    included: bool = False
 
 
 class Tree:
-    """`entries` maps paths to signatures (see agent/deploy/mirror.py), with each folder before its contents."""
+    """One look at the project. Paths are relative to it."""
 
     def __init__(self, inventory: Inventory, also: Iterable[str] = ()) -> None:
         project = inventory.project
         self.root = project.root
         self.entries: dict[str, str] = {}
-        self.left_out: list[str] = []
+        """Signatures (see protocol/deploy/mirror.py) by path, with each folder before its contents."""
+        self.warnings: list[str] = []
+        self._left_out: dict[str, bool] = {}
+        """By path, whether a user might miss it. A folder's path ends in a slash."""
         keys = filter(None, [inventory.ssh.identity, *(node.identity for node in inventory.nodes.values())])
         self._private = {project.relative(Path(key)) for key in set(keys)}
-        self._excluded = [_rule("", project.exclude, "project.exclude")] if project.exclude else []
-        self._walk("", [], forced=False)
-        for pattern in [*project.include, *map(glob.escape, also)]:
-            self._include(pattern.strip("/"))
-        self.left_out = [path for path in self.left_out if path.rstrip("/") not in self.entries]
+        with contextlib.ExitStack() as self._cleanup:
+            self._excludes = Patterns(self.root, project.exclude, self._cleanup) if project.exclude else None
+            self._walk_project()
+            self._include([path for pattern in project.include for path in self._matches(pattern)])
+            self._include(os.path.normpath(path) for path in also if os.path.lexists(self.root / path))
+
+    @functools.cached_property
+    def left_out(self) -> list[str]:
+        paths = (path for path in self._left_out if path.rstrip("/") not in self.entries)
+        return sorted(paths, key=lambda path: path.split("/"))
+
+    @property
+    def notably_left_out(self) -> list[str]:
+        """Without what is never meant for a node, such as results/, environments and tools' caches."""
+        return [path for path in self.left_out if self._left_out[path]]
 
     @functools.cached_property
     def digest(self) -> str:
@@ -62,32 +90,80 @@ class Tree:
                         total.update(chunk)
         return total.hexdigest()[:16]
 
-    def _walk(self, folder: str, rules: list[_Rule], forced: bool) -> None:
-        with os.scandir(os.path.join(self.root, folder)) as listing:
-            children = sorted(listing, key=lambda child: child.name)
-        if not forced and any(child.name == ".gitignore" and child.is_file() for child in children):
-            label = folder + ".gitignore"
-            rules = [_rule(folder, read_text(self.root / label, label).split("\n"), label), *rules]
-        for child in children:
-            path = folder + child.name
-            if child.name in _NEVER:
-                continue
-            is_folder = child.is_dir(follow_symlinks=False)
-            shown = path + "/" if is_folder else path
-            is_output = path in _NOT_AT_THE_TOP and child.is_dir()
-            by_default = not forced and (is_output or (is_folder and _belongs_to_a_machine(child.path)))
-            if by_default or path in self._private or self._is_ignored(shown, [*self._excluded, *rules]):
-                self.left_out.append(shown)
-            elif self._add(path) and is_folder:
-                self._walk(shown, rules, forced)
+    def _walk_project(self) -> None:
+        top = next((folder for folder in (self.root, *self.root.parents) if (folder / ".git").exists()), None)
+        own_files = IgnoreFiles(self.root, self.root, self._cleanup)
+        rules = self._repository(self.root, top) if top else None
+        if isinstance(rules, Repository) and top != self.root and is_ignored_from_above(self.root):
+            own_files.tracked = rules.tracked
+        elif rules:
+            self._walk([_Visit("", rules, self._excludes)])
+            if self.files:
+                return
+            # A pattern such as `scratch/*` has ignored the whole project without naming its folder.
+            self._left_out.clear()
+            self.entries.clear()
+        self._walk([_Visit("", own_files, self._excludes)])
 
-    @staticmethod
-    def _is_ignored(path: str, rules: list[_Rule]) -> bool:
-        for folder, judge in rules:
-            verdict = judge(path[len(folder) :])
-            if verdict is not None:
-                return verdict
-        return False
+    def _repository(self, folder: Path, top: Path) -> Rules | None:
+        """The rules in `folder`, given a .git in `top`. None if that is not a repository."""
+        try:
+            place = path_in_repository(folder)
+            is_inside = place == "" or (place is not None and folder == self.root)
+            return Repository(self.root, folder) if is_inside else None
+        except GitError as error:
+            self.warnings.append(
+                f"Only the ignore files of {top} decide what is sent, not what git tracks, because {error}"
+            )
+            return IgnoreFiles(self.root, top, self._cleanup)
+
+    def _walk(self, visits: list[_Visit]) -> None:
+        """Goes level by level, so that git is asked once for each level, and no ignored folder is entered."""
+        while visits:
+            listings = [self._list(visit) for visit in visits]
+            questions: dict[Rules, list[str]] = {}
+            for visit, paths in listings:
+                for rules in filter(None, (visit.ignores, visit.excludes)):
+                    questions.setdefault(rules, []).extend(paths)
+            answers: dict[Rules | None, Verdicts] = {
+                rules: rules.judge(questions[rules]) for rules in questions
+            }
+            visits = []
+            for visit, paths in listings:
+                ignored, excluded = answers.get(visit.ignores, {}), answers.get(visit.excludes, {})
+                for path in paths:
+                    if excluded.get(path, ignored.get(path)):
+                        self._left_out[path] = not defaults.is_clutter(path)
+                    elif self._add(path.rstrip("/")) and path[-1] == "/":
+                        # A `!` in project.exclude can bring back a folder, all of which git ignores.
+                        visits.append(
+                            visit._replace(folder=path, ignores=None if ignored.get(path) else visit.ignores)
+                        )
+
+    def _list(self, visit: _Visit) -> tuple[_Visit, list[str]]:
+        """The paths that rules must decide on, and the visit with a nested repository's own rules."""
+        folder = self.root / visit.folder
+        with os.scandir(folder) as listing:
+            children = {child.name: child for child in sorted(listing, key=lambda child: child.name)}
+        if visit.folder and visit.ignores and ".git" in children:
+            visit = visit._replace(ignores=self._repository(folder, folder) or visit.ignores)
+        by_bisect = set() if visit.included else defaults.written_by_bisect(folder, children)
+        if visit.folder and by_bisect and len(by_bisect) == len(children):
+            del self.entries[visit.folder[:-1]]
+            self._left_out[visit.folder] = False
+            return visit, []
+        paths = []
+        for name, child in children.items():
+            if name in defaults.NEVER:
+                continue
+            path = visit.folder + name
+            shown = path + "/" if child.is_dir(follow_symlinks=False) else path
+            stays = not visit.included and child.is_dir() and defaults.stays_here(shown, child.path)
+            if stays or path in self._private or name in by_bisect:
+                self._left_out[shown] = bool(visit.ignores and shown in visit.ignores.tracked)
+            else:
+                paths.append(shown)
+        return visit, paths
 
     def _add(self, path: str) -> bool:
         full = f"{self.root}/{path}"
@@ -104,30 +180,36 @@ class Tree:
             self.entries[path] = "l " + os.readlink(full)
         return path in self.entries
 
-    def _include(self, pattern: str) -> None:
-        for match in sorted(glob.glob(pattern, root_dir=self.root, recursive=True)):
-            path = Path(os.path.normpath(match))
-            if ".." in path.parts:
-                raise InputError(f"project.include: {pattern} lies outside the project")
-            parents = [str(parent) for parent in reversed(path.parents[:-1])]
-            for parent in parents:
+    def _matches(self, pattern: str) -> list[str]:
+        """A leading slash means the project's top, as in .gitignore, unless it begins a path into the project."""
+        expanded = os.path.expanduser(pattern)
+        places = (Path(expanded), *Path(expanded).parents) if os.path.isabs(expanded) else ()
+        inside = next((place for place in places if os.path.realpath(place) == str(self.root)), None)
+        relative = os.path.relpath(expanded, inside) if inside else pattern.strip("/")
+        found = sorted(map(os.path.normpath, glob.glob(relative, root_dir=self.root, recursive=True)))
+        if not found and relative and os.path.lexists(self.root / relative):
+            found = [os.path.normpath(relative)]  # a name with brackets
+        is_elsewhere = not found and places and not inside and next(glob.iglob(expanded), None)
+        if is_elsewhere or any(path.split("/")[0] == ".." for path in found):
+            raise InputError(
+                f"project.include: {pattern} lies outside the project. Send it with the task 'put'."
+            )
+        if not found:
+            self.warnings.append(f"project.include: {pattern} matches nothing in {self.root}")
+        return found
+
+    def _include(self, paths: Iterable[str]) -> None:
+        folders = []
+        for path in paths:
+            for parent in map(str, reversed(Path(path).parents[:-1])):
                 if self.entries.get(parent, "l")[0] == "l":  # an included file is sent even through a link
                     self.entries[parent] = f"d {os.stat(self.root / parent).st_mode & 0o777}"
-            if self._add(str(path)) and self.entries[str(path)][0] == "d":
-                self._walk(f"{path}/", [], forced=True)
-
-
-def _belongs_to_a_machine(folder: str) -> bool:
-    """A virtual or conda environment, or a local node's workdir."""
-    signs = ("pyvenv.cfg", "conda-meta", ".fabfleet/sync.lock")
-    return any(os.path.exists(f"{folder}/{sign}") for sign in signs)
-
-
-def _rule(folder: str, lines: list[str], label: str) -> _Rule:
-    from pathspec import GitIgnoreSpec
-
-    try:
-        spec = GitIgnoreSpec.from_lines(lines)
-    except ValueError as error:
-        raise InputError(f"{label}: {error}") from None
-    return folder, lambda path: spec.check_file(path).include
+            if path == ".":
+                folders.append("")
+            elif self._add(path) and self.entries[path][0] == "d":
+                folders.append(path + "/")
+        # project.exclude thins out an included folder, unless it excludes that folder altogether.
+        excluded = self._excludes.judge(list(filter(None, folders))) if self._excludes else {}
+        self._walk(
+            [_Visit(each, None, None if excluded.get(each) else self._excludes, True) for each in folders]
+        )

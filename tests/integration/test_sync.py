@@ -42,6 +42,19 @@ def test_ignore_rules_excludes_and_includes_decide_what_is_sent(fleet):
     assert "Left out: env/, id, logs/, paper/, results/, src/local.py, x.tmp" in done.stderr
 
 
+def test_a_task_that_syncs_says_once_what_it_left_out(fleet, trace):
+    fleet.add_local("a")
+    fleet.add_local("b")
+    fleet.configure(project={"include": ["dta"]})
+    fleet.write(".gitignore", "data/")
+    for name in ("data/x", "results/old", ".venv/pyvenv.cfg"):
+        fleet.write(name, "")
+    said = fleet.run("scatter", "--configs", trace.sweep(2, "true")).stderr
+    assert said.count("Left out") == 1 and "Left out: data/. List any" in said
+    assert said.count("project.include: dta matches nothing") == 1
+    assert fleet.run("sync").stderr.count("Left out") == 1
+
+
 def test_modes_links_and_odd_names_are_kept(fleet):
     fleet.add_nodes(a=1)
     odd = ["a b/it's $x.txt", "größe\n数据", "-rf", "long/" * 40 + "n" * 200]

@@ -10,6 +10,7 @@ from typing import Optional, TypedDict
 
 from ...common.errors import RefusedError
 from ...common.files import folder_identity, locked, read_json, remove_file, write_json
+from ...common.name_clashes import refuse_name_clashes
 from ...protocol.deploy.mirror import (
     BeginSync,
     CompareFiles,
@@ -106,18 +107,28 @@ def compare(session: Session, wanted: dict[str, str]) -> Differences:
     if sync["is_source"]:
         sync["files"] = {path: (source, signature(path), False) for path, source in wanted.items()}
         return {"whole": [], "delta": [], "removed": []}
+    refuse_name_clashes(wanted, session.state, "the node")
     known = sync["files"]
     gone = [path for path in known if wanted.get(path, "?")[0] != known[path][0][0]]
     removed = [path for path in sorted(gone, reverse=True) if _remove(path, *known.pop(path))]
-    stale = [path for path, source in wanted.items() if not _is_current(path, source, known)]
+    found: dict[str, str | None] = {}
+    for path in wanted:
+        folder = path.rpartition("/")[0]
+        found[path] = signature(path) if not folder or found.get(folder, "d") else None
+    stale = [path for path, source in wanted.items() if not _is_current(path, source, found[path], known)]
     for path in stale:
         known[path] = (wanted[path], None, True)
     # Ownership is stored before anything is written, so that an interrupted sync forgets no file.
     _write_manifest(session, None, known)
     for path in stale:
-        _prepare(path, wanted[path])
+        if found[path] or wanted[path][0] != "f":
+            _prepare(path, wanted[path])
     files = [path for path in stale if wanted[path][0] == "f"]
-    delta = {path for path in files if os.path.isfile(path) and os.lstat(path).st_size >= DELTA_BYTES}
+    delta = {
+        path
+        for path in files
+        if (here := found[path]) and here[0] == "f" and int(here.split()[2]) >= DELTA_BYTES
+    }
     return {
         "whole": [path for path in files if path not in delta],
         "delta": sorted(delta),
@@ -138,8 +149,7 @@ def _remove(path: str, source: str, here: str | None, ours: bool) -> bool:
     return True
 
 
-def _is_current(path: str, source: str, known: dict[str, SyncedFile]) -> bool:
-    current = signature(path)
+def _is_current(path: str, source: str, current: str | None, known: dict[str, SyncedFile]) -> bool:
     if current is None:
         return False
     if path in known:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import select
 import time
 from typing import TypedDict
 
 from ...common import processes
+from ...common.children import spawn
 from ...common.command import CommandSpec, fill_command
 from ...common.errors import RefusedError
 from ...common.files import list_folder, read_json, remove_file, write_json
@@ -79,18 +79,15 @@ def _run(session: Session, argv: list[str]) -> None:
     log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
     started = []
     try:
-        started.append(
-            processes.spawn(argv, {**os.environ, **session.env, mark: ""}, session.workdir, log, log)
-        )
-        while not (ended := os.waitpid(started[0], os.WNOHANG))[0]:
-            if select.select([0], [], [], 0.05)[0]:
-                session.wire.fill()  # raises once the controller has gone
+        child = spawn(argv, {**session.environment, mark: ""}, session.workdir, log, log)
+        started.append(child.pid)
+        code = child.wait(meanwhile=session.check_controller)
         output = os.pread(log, CHUNK, max(0, os.fstat(log).st_size - 4000)).decode(errors="replace")
     finally:
         os.close(log)
         processes.end_family(started, mark)
         with reservations.locked():
             entry.remove()
-    if ended[1]:
+    if code:
         last_lines = "".join(f"\n  {line}" for line in output.splitlines()[-15:])
-        raise RefusedError(f"project.setup ended with status {processes.exit_code(ended[1])}:{last_lines}")
+        raise RefusedError(f"project.setup ended with status {code}:{last_lines}")

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 
 from ...common.files import list_folder, read_json, remove_tree, write_json
+from ...common.name_clashes import refuse_name_clashes
 from ...protocol.deploy.snapshot import CopySnapshot, SnapshotRecord, UnpackSnapshot
 from ...protocol.request import handles
 from ..session import Session
@@ -53,7 +54,7 @@ def unpack_into(folder: str, archive: Iterator[bytes]) -> None:
 
     remove_tree(folder)
     os.makedirs(folder)
-    unpack_stream(archive, folder)
+    refuse_name_clashes(unpack_stream(archive, folder), folder, "the node")
 
 
 def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[str]) -> None:

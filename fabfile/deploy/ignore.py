@@ -1,0 +1,167 @@
+"""Asks git which paths it ignores. Paths are relative to the project, and a folder's ends in a slash."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..debug import log
+from ..errors import FleetError
+
+Verdicts = dict[str, bool]
+"""True for a path that is ignored, and False for one that a `!` line names. Other paths are absent."""
+
+_SUBMODULE = "160000"
+_MISLEADING = {
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"),  # set when a git hook runs us
+    *(f"GIT_{kind}_PATHSPECS" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")),
+}
+
+
+class GitError(FleetError):
+    """Git is missing, or it refused."""
+
+
+class Rules:
+    """The ignore rules that hold in `folder` and below it."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        self.folder = folder
+        self.tracked: set[str] = set()
+        """The files that git tracks, and their folders."""
+        self._root = root
+
+    def judge(self, paths: list[str]) -> Verdicts:
+        """Every folder's contents must come in one call, after the folder itself."""
+        start, root = len(os.path.join(self.folder, "")), os.path.join(self._root, "")
+        asked = {(root + path)[start:]: path for path in paths if path not in self.tracked}
+        return {asked[path]: verdict for path, verdict in self._match(list(asked)).items()}
+
+    def _match(self, paths: list[str]) -> Verdicts:
+        """Here the paths are relative to `folder`."""
+        raise NotImplementedError
+
+
+class Repository(Rules):
+    """All of a repository's rules: its .gitignore files, .git/info/exclude and the user's global excludes."""
+
+    def __init__(self, root: Path, folder: Path) -> None:
+        super().__init__(root, folder)
+        prefix = f"{folder.relative_to(root)}/".removeprefix("./")
+        for record in _git(folder, "ls-files", "-z", "--stage").split("\0")[:-1]:
+            path = prefix + record.partition("\t")[2]
+            self.tracked.add(path + "/" if record.startswith(_SUBMODULE) else path)
+            while (path := path.rpartition("/")[0]) and path + "/" not in self.tracked:
+                self.tracked.add(path + "/")
+
+    def _match(self, paths: list[str]) -> Verdicts:
+        return _check_ignore(self.folder, paths)
+
+
+class _WithoutRepository(Rules):
+    """Git applies these rules from an empty repository of ours. Without git, pathspec does."""
+
+    def __init__(self, root: Path, folder: Path, cleanup: contextlib.ExitStack, lines: list[str]) -> None:
+        super().__init__(root, folder)
+        self._cleanup = cleanup
+        self._lines = lines
+        self._scratch: Path | None = None
+        self._has_git = True
+
+    def _match(self, paths: list[str]) -> Verdicts:
+        if self._has_git and not self._scratch:
+            self._scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fabfleet-")))
+            try:
+                _git(self._scratch, "init", "--quiet", "--template=")
+                (self._scratch / ".git/lines").write_bytes(os.fsencode("\n".join(self._lines)))
+            except GitError as error:
+                log.debug("matching ignore patterns without git: %s", error)
+                self._has_git = False
+        if not self._has_git or not self._scratch:
+            from .patterns import match_patterns
+
+            return match_patterns(paths, self._lines, self._ignore_files())
+        options = [f"--git-dir={self._scratch}/.git", "--work-tree=."]
+        options += ["-c", f"core.excludesFile={self._scratch}/.git/lines", "-c", "core.fsmonitor="]
+        return _check_ignore(self._ignore_files() or _with_folders(self._scratch, paths), paths, options)
+
+    def _ignore_files(self) -> Path | None:
+        """The folder from which on .gitignore files count, if they do."""
+        return None
+
+
+class IgnoreFiles(_WithoutRepository):
+    """The .gitignore files in `folder` and below it, and its .git/info/exclude if it has one."""
+
+    def __init__(self, root: Path, folder: Path, cleanup: contextlib.ExitStack) -> None:
+        lines = []
+        with contextlib.suppress(OSError):
+            lines = os.fsdecode((folder / ".git/info/exclude").read_bytes()).split("\n")
+        super().__init__(root, folder, cleanup, lines)
+        self._has_rules = bool(lines) or folder != root
+
+    def judge(self, paths: list[str]) -> Verdicts:
+        self._has_rules = self._has_rules or any(path.endswith(".gitignore") for path in paths)
+        return super().judge(paths) if self._has_rules else {}
+
+    def _ignore_files(self) -> Path:
+        return self.folder
+
+
+class Patterns(_WithoutRepository):
+    """Lines that are read as a .gitignore at the project's top would be."""
+
+    def __init__(self, root: Path, lines: list[str], cleanup: contextlib.ExitStack) -> None:
+        super().__init__(root, root, cleanup, lines)
+
+
+def _with_folders(scratch: Path, paths: list[str]) -> Path:
+    """Git looks on the disk to learn which paths are folders."""
+    for path in paths:
+        if path.endswith("/"):
+            os.makedirs(scratch / path, exist_ok=True)
+    return scratch
+
+
+def path_in_repository(folder: Path) -> str | None:
+    """Where the folder lies in a repository: "" at its top, and None in none."""
+    try:
+        return _git(folder, "rev-parse", "--show-prefix").removesuffix("\n")
+    except GitError as error:
+        if "not a git repository" in str(error):
+            return None
+        raise
+
+
+def is_ignored_from_above(folder: Path) -> bool:
+    return any(_check_ignore(folder, [f"../{folder.name}"]).values())
+
+
+def _check_ignore(folder: Path, paths: list[str], options: Iterable[str] = ()) -> Verdicts:
+    if not paths:
+        return {}
+    # Git would read a leading colon as magic, and a trailing slash as a file without a name in that folder.
+    asked = {"./" + path.rstrip("/"): path for path in paths}
+    words = [*options, "check-ignore", "--no-index", "--verbose", "-z", "--stdin"]
+    fields = _git(folder, *words, given="\0".join([*asked, ""]), worst_status=1).split("\0")
+    return {asked[path]: line[0] != "!" for line, path in zip(fields[2::4], fields[3::4], strict=True)}
+
+
+def _git(folder: Path, *words: str, given: str = "", worst_status: int = 0) -> str:
+    env = {name: value for name, value in os.environ.items() if name not in _MISLEADING}
+    env |= {"LC_ALL": "C", "GIT_FLUSH": "0"}
+    try:
+        done = subprocess.run(
+            ["git", *words], cwd=folder, env=env, input=os.fsencode(given), capture_output=True
+        )
+    except OSError as error:
+        raise GitError(f"git cannot be run: {error.strerror}") from None
+    if not 0 <= done.returncode <= worst_status:
+        lines = done.stderr.decode(errors="replace").splitlines() or [f"status {done.returncode}"]
+        reason = next((line for line in lines if line.startswith("fatal: ")), lines[0])
+        raise GitError(f"git says: {reason.removeprefix('fatal: ')}")
+    return os.fsdecode(done.stdout)
