@@ -28,7 +28,7 @@ class FileMethods(ClusterBase):
         from ..transport.sessions import visit_once
 
         scope, nodes = self._scope, self._scope.nodes
-        job = Sync(scope.inventory, scope.say, force=force)
+        job = Sync(scope.inventory, scope.say, force=force, say_left_out=False)
         outcomes = visit_once(nodes, scope.inventory.ssh, job.apply)
         reports = {alias: SyncReport() for alias in outcomes} | successes(outcomes)
         return Synced(reports, failures(outcomes), job.tree.left_out)

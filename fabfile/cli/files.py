@@ -19,6 +19,8 @@ def sync(flags: Flags) -> int:
     """Mirror the project to the nodes, and run project.setup where it is due."""
     from dataclasses import asdict
 
+    from ..deploy.sync import describe_left_out
+
     done = flags.cluster.sync(**flags.arguments())
     errors, left_out = done.node_errors, done.left_out
     rows = [
@@ -32,8 +34,6 @@ def sync(flags: Flags) -> int:
     ]
     flags.answer({"nodes": nodes, "left_out": left_out}, text)
     if left_out:
-        more = f" and {len(left_out) - _LEFT_OUT_SHOWN} more" if len(left_out) > _LEFT_OUT_SHOWN else ""
-        shown = ", ".join(left_out[:_LEFT_OUT_SHOWN])
-        say(f"Left out: {shown}{more}. List any that the nodes need under project.include.")
+        say(describe_left_out(left_out, _LEFT_OUT_SHOWN))
     say_failures(errors)
     return 1 if errors else 0

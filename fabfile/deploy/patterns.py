@@ -31,7 +31,10 @@ def match_patterns(paths: list[str], lines: list[str], top: Path | None) -> dict
         if _parent(path) and verdict(_parent(path)):
             return True
         marked = path[:-1] + _FOLDER if path.endswith("/") else path + _FILE
-        found = (spec.check_file(_bytewise(marked[len(folder) :])).include for folder, spec in specs_in(_parent(path)))
+        found = (
+            spec.check_file(_bytewise(marked[len(folder) :])).include
+            for folder, spec in specs_in(_parent(path))
+        )
         return next((each for each in found if each is not None), None)
 
     return {path: found for path in paths if (found := verdict(path)) is not None}

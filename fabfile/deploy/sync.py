@@ -67,19 +67,17 @@ class Sync:
         """Turn `say_left_out` off to report `tree.left_out` yourself."""
         self.tree = Tree(inventory, also)
         log.debug("the project has %d paths to sync", len(self.tree.entries))
-        missed = self.tree.notably_left_out if say_left_out else []
-        self._notices = [*self.tree.warnings, *([describe_left_out(missed, _MENTIONED)] if missed else [])]
+        for warning in self.tree.warnings:
+            say(warning)
+        if say_left_out and (missed := self.tree.notably_left_out):
+            say(describe_left_out(missed, _MENTIONED))
         self._setup = inventory.project.setup
         self._say = say
         self._force = force
         self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
-        self._lock = threading.Lock()
+        self._packing = threading.Lock()
 
     def apply(self, agent: AgentClient) -> SyncReport:
-        with self._lock:
-            notices, self._notices = self._notices, []
-        for notice in notices:
-            self._say(notice)
         report = self._mirror(agent)
         if self._setup:
             report.setup_ran = agent.stream(
@@ -107,7 +105,7 @@ class Sync:
         """Nodes that need the same files share one archive."""
         from .archive import SharedArchive
 
-        with self._lock:
+        with self._packing:
             if paths not in self._archives:
                 self._archives[paths] = SharedArchive(self.tree, paths)
             return self._archives[paths]
