@@ -29,19 +29,22 @@ if [ $status = 0 ] || [ $status -gt 127 ]; then exit $status; fi
 done; echo {marker} no-python; exit 0; }}
 """
 
-# Touching the folder keeps agent/copies.py from removing it.
-_BOOT = """import json, os, sys
+# Touching the folder keeps agent/copies.py from removing it. The marker comes before the slow imports, so that
+# they run while the controller's answer travels. The garbage collector would only slow them down.
+_BOOT = """import gc, os, sys
 if sys.version_info < (3, 9): sys.exit(1)
+gc.set_threshold(50000)
 folder = os.path.expanduser("~/.fabfleet/agent/{digest}")
 try: os.utime(folder)
 except OSError: pass
 cached = os.path.isdir(folder)
 print("{marker}", "cached" if cached else "send", flush=True)
-sent = json.loads(sys.stdin.buffer.readline() or os._exit(0))
-if not cached: exec(sent["install"])
+import json
+def receive(): return json.loads(sys.stdin.buffer.readline() or os._exit(0))
+if not cached: sent = receive(); exec(sent["install"])
 sys.path.insert(0, folder)
 from {package}.agent.server import serve
-serve(sent["node"])"""
+serve((receive() if cached else sent)["node"])"""
 
 # The zip is unpacked, because Python caches no bytecode for what it imports from one.
 _INSTALL = """import io, shutil, zipfile
