@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .base import ClusterBase, public
+from .options import Options, PathLike
 
 if TYPE_CHECKING:
+    from ..deploy.copy import Copy, CopyReport
     from ..deploy.sync import SyncReport
 
 
@@ -17,6 +19,13 @@ class Synced:
     """By alias. A node that failed has an empty report."""
     node_errors: dict[str, str]
     left_out: list[str]
+
+
+@dataclass(frozen=True)
+class Copied:
+    nodes: dict[str, CopyReport]
+    """By alias. A node that failed has a report of how far it got."""
+    node_errors: dict[str, str]
 
 
 class FileMethods(ClusterBase):
@@ -32,3 +41,38 @@ class FileMethods(ClusterBase):
         outcomes = visit_once(nodes, scope.inventory.ssh, job.apply)
         reports = {alias: SyncReport() for alias in outcomes} | successes(outcomes)
         return Synced(reports, failures(outcomes), job.tree.left_out)
+
+    @public
+    def put(self, src: PathLike, dest: PathLike, *, progress: bool = False) -> Copied:
+        """Copies a file or folder to every node. A relative `dest` starts at the workdir. Call it again to resume."""
+        from ..deploy.copy import Put
+
+        return self._copy(Put(*_paths("put", src, dest)), progress)
+
+    @public
+    def get(self, src: PathLike, dest: PathLike, *, progress: bool = False) -> Copied:
+        """Copies a file or folder from every node into `dest`/ALIAS/. Call it again to resume."""
+        from ..deploy.copy import Get
+
+        return self._copy(Get(*_paths("get", src, dest)), progress)
+
+    def _copy(self, job: Copy, progress: bool) -> Copied:
+        from ..deploy.copy import Tally
+        from ..transport.group import failures
+        from ..transport.sessions import SessionPool
+        from .copy_progress import copy_progress
+
+        nodes = self._scope.nodes
+        tallies = {node.alias: Tally() for node in nodes}
+        with copy_progress(tallies, progress), SessionPool(nodes, self._scope.inventory.ssh) as sessions:
+            outcomes = sessions.each(lambda agent: job.apply(agent, tallies[agent.node.alias]), keep=False)
+        return Copied({alias: tally.report for alias, tally in tallies.items()}, failures(outcomes))
+
+
+def _paths(task: str, src: PathLike, dest: PathLike) -> list[str]:
+    options = Options(task, src=src, dest=dest)
+    values = [options.required("src"), options.required("dest")]
+    for value in values:
+        if not value.text():
+            raise value.error("is empty")
+    return [value.text() for value in values]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..reports.text import size, table
+from ..reports.text import plural, size, table
 from .console import say, say_failures
 from .task import INVENTORY, JSON, NODES, Flag, task
 
 if TYPE_CHECKING:
+    from ..api.files import Copied
     from .flags import Flags
 
 _LEFT_OUT_SHOWN = 12
+_SKIPPED_SHOWN = 5
 
 
 @task(INVENTORY, NODES, Flag("force", "Run project.setup now, even under a running sweep.", bool), JSON)
@@ -37,3 +39,62 @@ def sync(flags: Flags) -> int:
         say(describe_left_out(left_out, _LEFT_OUT_SHOWN))
     say_failures(errors)
     return 1 if errors else 0
+
+
+@task(
+    Flag("src", "A file or folder on this machine."),
+    Flag(
+        "dest",
+        "Its path on the nodes, from the workdir or from '~'. With a final /, the folder to put it in.",
+    ),
+    INVENTORY,
+    NODES,
+    JSON,
+)
+def put(flags: Flags) -> int:
+    """Copy a file or folder to every node. Run it again to resume."""
+    return _show_copy(flags, flags.cluster.put(flags.take("src"), flags.take("dest"), progress=True))
+
+
+@task(
+    Flag("src", "A file or folder on the nodes, from the workdir or from '~'."),
+    Flag("dest", "A folder on this machine. It gets a folder for each node."),
+    INVENTORY,
+    NODES,
+    JSON,
+)
+def get(flags: Flags) -> int:
+    """Copy a file or folder from every node. Run it again to resume."""
+    return _show_copy(flags, flags.cluster.get(flags.take("src"), flags.take("dest"), progress=True))
+
+
+def _show_copy(flags: Flags, done: Copied) -> int:
+    from dataclasses import asdict
+
+    errors = done.node_errors
+    rows = [
+        [
+            alias,
+            r.copied,
+            r.unchanged,
+            size(r.bytes),
+            size(r.resumed_bytes) if r.resumed_bytes else "",
+            r.path,
+        ]
+        for alias, r in done.nodes.items()
+        if alias not in errors or r.copied or r.unchanged
+    ]
+    text = table(["node", "files copied", "unchanged", "size", "resumed", "path"], rows) if rows else ""
+    nodes = [
+        {"alias": alias, "error": errors.get(alias)} | asdict(report) for alias, report in done.nodes.items()
+    ]
+    flags.answer({"nodes": nodes}, text)
+    say_failures({alias: _describe_skipped(r.skipped) for alias, r in done.nodes.items() if r.skipped})
+    say_failures(errors)
+    return 1 if errors else 0
+
+
+def _describe_skipped(reasons: dict[str, str]) -> str:
+    shown = [f"{path} ({reason})" for path, reason in reasons.items()][:_SKIPPED_SHOWN]
+    more = ", …" if len(reasons) > len(shown) else ""
+    return f"skipped {plural(len(reasons), 'path')}: {', '.join(shown)}{more}"

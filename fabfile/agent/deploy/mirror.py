@@ -9,7 +9,8 @@ import stat
 from typing import Optional, TypedDict
 
 from ...common.errors import RefusedError
-from ...common.files import folder_identity, locked, read_json, remove_file, write_json
+from ...common.files import folder_identity, read_json, remove_file, write_json
+from ...common.locks import locked
 from ...common.name_clashes import refuse_name_clashes
 from ...protocol.deploy.mirror import (
     BeginSync,

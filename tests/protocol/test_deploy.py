@@ -1,0 +1,96 @@
+"""The node's half of sync, with archives that the controller's half packed."""
+
+import gc
+import os
+import threading
+import types
+
+import pytest
+
+from fabfile.agent.deploy import mirror, snapshot
+from fabfile.agent.deploy.archive import unpack_stream
+from fabfile.common.copy_source import list_source
+from fabfile.common.copy_target import CopyTarget
+from fabfile.common.errors import RefusedError
+from fabfile.deploy.archive import SharedArchive, pack
+from support.waiting import wait_until
+
+ALIKE = [("Model.py", "model.py"), ("Data/a", "data/b"), ("\u00e9", "e\u0301")]
+
+
+class Workdir:
+    def __init__(self, folder):
+        self.workdir, self.state = str(folder), str(folder / ".fabfleet")
+
+
+def project(folder, *names):
+    entries = {}
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+        entries |= {os.path.dirname(name): "d 493"} if "/" in name else {}
+        entries[name] = f"f 420 {len(name)} 0 0"
+    return types.SimpleNamespace(root=folder, entries=entries)
+
+
+def compare(folder, tree, monkeypatch):
+    monkeypatch.chdir(tree.root)  # the agent changes its folder, and this changes it back afterwards
+    session = Workdir(folder)
+    assert not mirror.begin(session, digest="new", source=[])
+    try:
+        return mirror.compare(session, wanted=tree.entries)
+    finally:
+        mirror.finish(session, digest="new")
+
+
+@pytest.mark.parametrize("names", ALIKE)
+def test_names_that_are_alike_are_sent_to_a_disk_that_tells_them_apart(tmp_path, names, monkeypatch):
+    tree = project(tmp_path / "project", *names)
+    assert compare(tmp_path / "node", tree, monkeypatch)["whole"] == list(names)
+    assert sorted(os.listdir(tmp_path / "node/.fabfleet")) == [".gitignore", "sync.lock", "synced.json"]
+
+
+@pytest.mark.parametrize("names", ALIKE)
+def test_names_that_are_alike_are_refused_on_a_disk_like_a_macs(tmp_path, names, monkeypatch):
+    """The disk is simulated: asked for one of these names, it finds the other too."""
+    tree, real = project(tmp_path / "project", *names), os.path.exists
+    first, second = (name.partition("/")[0] for name in names)
+    swaps = [(first, second), (second, first)]
+    monkeypatch.setattr(os.path, "exists", lambda path: any(real(str(path).replace(*swap)) for swap in swaps))
+    message = f"{first} and {second} would overwrite each other"
+    with pytest.raises(RefusedError, match=message):
+        compare(tmp_path / "node", tree, monkeypatch)
+    assert os.listdir(tmp_path / "node") == [".fabfleet"]
+    with pytest.raises(RefusedError, match=message):
+        snapshot.unpack_into(str(tmp_path / "snapshot"), pack(tree, tree.entries))
+    target = CopyTarget(str(tmp_path / "copy"), list_source(str(tree.root))["entries"])
+    with pytest.raises(RefusedError, match="would overwrite each other"):
+        target.prepare("the node")
+    target.close()
+
+
+def test_every_reader_of_an_archive_gets_all_of_it(tmp_path):
+    tree = project(tmp_path / "project", "folder/x", "large", "gone")
+    content = os.urandom(10**6)
+    (tree.root / "large").write_bytes(content)
+    (tree.root / "gone").unlink()
+    archive = SharedArchive(tree, tree.entries)
+    for name in ("first", "second"):
+        assert unpack_stream(iter(archive), str(tmp_path / name)) == ["folder", "folder/x", "large"]
+        assert (tmp_path / name / "large").read_bytes() == content
+
+
+def test_a_failure_while_packing_reaches_the_reader(tmp_path):
+    tree = project(tmp_path, "x")
+    (tmp_path / "x").unlink()
+    (tmp_path / "x").mkdir()
+    with pytest.raises(IsADirectoryError):
+        list(pack(tree, tree.entries))
+
+
+def test_packing_stops_when_nobody_can_read_the_archive_any_more(tmp_path):
+    tree, before = project(tmp_path, "huge"), set(threading.enumerate())
+    os.truncate(tmp_path / "huge", 10**11)
+    assert next(pack(tree, tree.entries))
+    gc.collect()
+    wait_until(lambda: set(threading.enumerate()) <= before, "the packing thread to end", timeout=20)
