@@ -29,9 +29,10 @@ _TAG = "tag:yaml.org,2002:"
 _KNOWN_TAGS = {None, "!", *(_TAG + kind for kind in ("str", "int", "float", "bool", "null", "seq", "map"))}
 
 
-def load_yaml(path: Path, label: str | None = None) -> Value:
+def load_yaml(path: Path, label: str | None = None, *, any_tag: bool = False) -> Value:
+    """With `any_tag`, another program's tags are passed over, such as Ansible's `!vault`."""
     label = label or str(path)
-    return _Builder(label, _checked_text(path, label)).document()
+    return _Builder(label, _checked_text(path, label), any_tag).document()
 
 
 def load_foreign_yaml(path: Path, label: str) -> Any:
@@ -116,8 +117,9 @@ def _syntax_error(label: str, text: str, error: Exception) -> InputError:
 
 
 class _Builder:
-    def __init__(self, label: str, text: str) -> None:
+    def __init__(self, label: str, text: str, any_tag: bool) -> None:
         self.label = label
+        self.any_tag = any_tag
         self.events: Iterator[Any] = iter(yaml.parse(text, _LOADER))
         self.anchors: dict[str, Value] = {}
 
@@ -136,7 +138,7 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self.anchors[str(event.anchor)]
         value = Value(None, self.label, event.start_mark.line + 1, key)
-        if event.tag not in _KNOWN_TAGS:
+        if event.tag not in _KNOWN_TAGS and not self.any_tag:
             raise value.error(f"the tag {event.tag} is not supported")
         if isinstance(event, yaml.ScalarEvent):
             value.data, value.typed = _scalar(event), event.value

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+from ..common.environment import combine
 from ..errors import InputError, suggest
 from .limits import MAX_ARGUMENT_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, byte_length, exceeded_limit, too_long
 
@@ -279,5 +280,22 @@ class Section(dict[str, Value]):
         for key in merge:
             if key in self and key in defaults:
                 own = self[key]
-                combined[key] = Value(defaults[key].entries() | own.entries(), own.source, own.line, own.key)
+                below, above = defaults[key].entries(), own.entries()
+                entries = below | above
+                if key == "env":
+                    entries |= {
+                        name: _extended(name, below[name], above[name]) for name in below.keys() & above
+                    }
+                combined[key] = Value(entries, own.source, own.line, own.key)
         return combined
+
+
+def _extended(name: str, below: Value, above: Value) -> Value:
+    """A variable that names itself, as in `PATH: ~/bin:$PATH`, keeps the value that it is set on top of."""
+    if not isinstance(above.data, str) or isinstance(below.data, list):
+        return above
+    if isinstance(below.data, dict):  # an unquoted placeholder
+        lower = "".join(f"{{{field}}}" for field in below.data)
+    else:
+        lower = "" if below.data is None else below.text()
+    return Value(combine({name: lower}, {name: above.text()})[name], above.source, above.line, above.key)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..common.environment import combine
 from ..config.loader import load_yaml
 from ..config.placeholders import NODE_NAMES, Command, compile_command
 from ..config.value import Section, Value
@@ -170,7 +171,7 @@ class Inventory:
 
     def _node(self, alias: str, keys: Section) -> Node:
         node = read_node(alias, keys, self._folder, f"~/fabfleet/{self.project.name}")
-        return replace(node, env=self.project.env | node.env)
+        return replace(node, env=combine(self.project.env, node.env))
 
     def _read_nodes(self, listing: Value) -> dict[str, Node]:
         nodes: dict[str, Node] = {}

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy
 import pytest
 
+from fabfile.common.command import fill_text
+from fabfile.common.environment import extended
 from fabfile.config.value import Value
 from fabfile.errors import InputError
 from fabfile.inventory.inventory import Inventory, find_inventory
@@ -140,3 +142,19 @@ def test_a_result_file_lies_in_out():
     for wrong in ("/r.json", "../r.json", ".", "{name}.json"):
         with pytest.raises(InputError, match=r"result_file: .*\{out\}"):
             sweeps({"command": "x", "result_file": wrong})
+
+
+def test_each_layer_of_a_variable_that_names_itself_counts():
+    hosts = {
+        "project": {"env": {"P": "/project:$P", "Q": "/project"}},
+        "defaults": {"env": {"P": "/defaults:${P}"}},
+        "nodes": {"a": {"env": {"P": "$P:/node", "Q": "/node"}}},
+        "sweep": {"env": {"P": "/{cell}:$P"}},
+    }
+    inventory = Inventory(hosts)
+    (file,) = read_sweep_files([Value.of({"command": "x", "env": {"P": "/file:${P}"}}, "s")], inventory)
+    own = {"P": fill_text(file.recipe["env"]["P"], {"cell": "0"})}
+    assert extended({"P": "/login"}, inventory.nodes["a"].env, own) == {
+        "P": "/file:/0:/defaults:/project:/login:/node",
+        "Q": "/node",
+    }
