@@ -35,7 +35,7 @@ class BenchHandle(RunHandle):
         """Not with SIGINT, which a controller that a script started in the background ignores."""
         if self._is_attached():
             processes.send([self.run.info["controller"][0]], signal.SIGTERM)
-        with self.run.controlled(patience=_STOP_SECONDS):
+        with self.run.controlled(_STOP_SECONDS):
             if not self.run.finished:
                 self.run.update(finished=True, state="stopped")
         return {}

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import read_chunks
-from ..errors import InputError, NodeError, Say, suggest
+from ..errors import InputError, NodeError, RunBusyError, Say, suggest
 from ..inventory.inventory import Inventory
-from ..runs.folder import RunBusyError, RunFolder
+from ..runs.folder import RunFolder
 from ..runs.handle import Cleaned, Counts, RunHandle
 from ..transport.agent_client import AgentClient
 from ..transport.connection import NodeConnection

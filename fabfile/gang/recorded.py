@@ -46,7 +46,7 @@ class GangRun:
         """Put it around the gang's own `with`. Afterwards the run is finished, unless it was released."""
         from .handle import settle
 
-        with self.folder.controlled(patience=5):
+        with self.folder.controlled(5):
             ending = "finished"
             try:
                 yield

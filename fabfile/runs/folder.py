@@ -14,16 +14,13 @@ from typing import Any
 
 from ..common.files import read_json, remove_file, remove_tree, write_json
 from ..config.value import Value
-from ..errors import FleetError, InputError, suggest
+from ..debug import keep_log_in
+from ..errors import FleetError, InputError, RunBusyError, suggest
 from ..inventory.inventory import Inventory, Project
 from ..inventory.node import Node
 
 FORMAT = 1
 LATEST = "latest"
-
-
-class RunBusyError(InputError):
-    """Another controller is attached to the run."""
 
 
 class RunFolder:
@@ -105,11 +102,11 @@ class RunFolder:
         return False
 
     @contextlib.contextmanager
-    def controlled(self, patience: float = 0) -> Iterator[None]:
+    def controlled(self, timeout: float = 0) -> Iterator[None]:
         """Makes this process the run's only controller. The lock ends with the process, however that ends."""
         fd = os.open(self.state / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
             while not _try_lock(fd):
                 if time.monotonic() >= deadline:
                     holder = os.pread(fd, 20, 0).decode().strip()
@@ -119,6 +116,7 @@ class RunFolder:
                 time.sleep(0.05)
             with contextlib.suppress(OSError):  # a full disk must not keep anyone from stopping the run
                 os.pwrite(fd, f"{os.getpid():<20}".encode(), 0)
+            keep_log_in(self.state / "debug.log")
             self.reload()
             yield
         finally:

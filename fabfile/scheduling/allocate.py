@@ -1,25 +1,27 @@
-"""Which cell may start now. Slots and GPUs are granted whole, and the oldest request comes first."""
+"""Decides which cell may start now. Slots and GPUs are allocated whole, and the oldest request comes first."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+from ..protocol.sweep.journal import NodeSize
 
 
 class Allocation(NamedTuple):
     choice: int
-    """Which of the wishes it meets."""
+    """The position of the request that it meets."""
     slots: list[int]
     gpus: list[str]
 
 
-def grant(
-    node: dict[str, Any],
-    held: Iterable[dict[str, Any]],
+def allocate(
+    node: NodeSize,
+    held: Iterable[Mapping[str, Any]],
     older: Iterable[tuple[int, int]],
-    wishes: list[tuple[int, int]],
+    requests: list[tuple[int, int]],
 ) -> Allocation | None:
-    """`older` and `wishes` are slots and GPUs: what others asked for first, and what we want, best first.
+    """Each request is a number of slots and of GPUs. Other pools made the `older` ones, and ours come best first.
 
     A request that must wait keeps what it needs from those behind it, so a wide cell is never starved.
     """
@@ -31,7 +33,7 @@ def grant(
     free_gpus = [gpu for gpu in node["gpus"] if gpu not in busy_gpus]
     slots_left, gpus_left = node["slots"] - len(busy_slots), len(free_gpus)
     ahead = list(older)
-    for position, (slots, gpus) in enumerate([*ahead, *wishes]):
+    for position, (slots, gpus) in enumerate([*ahead, *requests]):
         # A node may have shrunk since a cell was queued. The cell then takes all of it.
         slots, gpus = min(slots, node["slots"]), min(gpus, len(node["gpus"]))
         if position >= len(ahead) and slots <= slots_left and gpus <= max(0, gpus_left):

@@ -1,4 +1,4 @@
-"""Shares cells out among nodes, so that the last one ends early. No I/O."""
+"""Shares cells out among nodes, so that the last one ends early. It does no I/O."""
 
 import heapq
 import math

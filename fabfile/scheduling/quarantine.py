@@ -1,8 +1,10 @@
-"""Tells a node that fails every cell from cells that fail on every node. No I/O.
+"""Tells a node that fails every cell from cells that fail on every node. It does no I/O.
 
 When a node has failed several cells in a row, each at once, while others succeed, one of those cells is
 tried elsewhere. If it passes there, the node is at fault.
 """
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -35,9 +37,9 @@ class Quarantine:
     def __init__(self) -> None:
         self._nodes: dict[str, _Record] = defaultdict(_Record)
         self._trials: dict[int, str] = {}
-        self.guilty: set[str] = set()
+        self.faulty: set[str] = set()
 
-    def doubts(self, alias: str) -> bool:
+    def is_suspect(self, alias: str) -> bool:
         record = self._nodes[alias]
         return record.trial is not None or record.is_suspect
 
@@ -50,23 +52,23 @@ class Quarantine:
         record.successes += ok
         if not ok and wall < _AT_ONCE:
             record.streak.append(cell)
-        elif alias not in self.guilty:
+        elif alias not in self.faulty:
             record.streak.clear()
         if (suspect := self._trials.pop(cell, None)) is not None:
-            accused = self._nodes[suspect]
-            accused.trial = None
-            accused.failed_trials += not ok
+            tested = self._nodes[suspect]
+            tested.trial = None
+            tested.failed_trials += not ok
             if cell in record.streak:  # it has failed on two nodes
                 record.streak.remove(cell)
-            if ok and suspect != alias and accused.streak:
-                self.guilty.add(suspect)
+            if ok and suspect != alias and tested.streak:
+                self.faulty.add(suspect)
 
     def take_reruns(self, can_move: Callable[[int, str], bool]) -> list[tuple[int, str]]:
         """Failed cells to run elsewhere, each with the node that it must avoid."""
         reruns = []
         anyone_succeeds = any(record.successes and not record.is_suspect for record in self._nodes.values())
         for alias, record in list(self._nodes.items()):
-            if alias in self.guilty:
+            if alias in self.faulty:
                 reruns += [(cell, alias) for cell in record.streak if can_move(cell, alias)]
                 record.streak.clear()
             elif anyone_succeeds and record.trial is None and record.is_suspect:

@@ -1,8 +1,10 @@
-"""Which cells an idle node takes from the others. No I/O.
+"""Decides which cells an idle node takes from the others. It does no I/O.
 
 Times are in cost per unit of speed. A cell's share of a node is one over the number of such cells that the
 node can run at once.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +15,7 @@ from .plan import Capacity
 
 _LOOK_AHEAD_SECONDS = 0.5
 """A node counts as idle this long before its queue runs dry, since a move takes three round trips."""
-_PATIENCE_SECONDS = 2.0
+_UNREADY_TIMEOUT = 2.0
 """How long cells wait for a node that is not ready, while another is idle."""
 
 
@@ -81,7 +83,7 @@ class Forecast:
     def _next_start(self, load: Load, needs: Needs) -> float:
         if load.unready_since is not None:
             waited = self._now - load.unready_since
-            return math.inf if waited > _PATIENCE_SECONDS else 0
+            return math.inf if waited > _UNREADY_TIMEOUT else 0
         if self._room(load) >= load.share(needs):
             return 0
         return min((self.remaining(load, number) for number in load.running), default=math.inf)

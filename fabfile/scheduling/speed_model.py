@@ -1,4 +1,6 @@
-"""Learns from finished cells how fast each node is, and how long a unit of cost takes. No I/O."""
+"""Learns from finished cells how fast each node is, and how long a unit of cost takes. It does no I/O."""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,9 +1,11 @@
-"""Moves cells between nodes' queues in an order that no crash can turn into a lost cell. No I/O.
+"""Moves cells between nodes' queues in an order that no crash can turn into a lost cell. It does no I/O.
 
-Each open cell has one owner: the node where it should run. To change hands it is first held where it is,
+Each open cell has one owner: the node where it should run. To move, it is first held where it is,
 then added at its owner, and only then dropped. So some node has it at every instant, and while the
 controller lives it can start on only one.
 """
+
+from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

@@ -3,7 +3,6 @@
 import hashlib
 import subprocess
 import threading
-from typing import Any
 
 from ..common.files import read_chunks, remove_file, replace_file
 from ..deploy.archive import pack
@@ -11,13 +10,15 @@ from ..deploy.sync import Sync, prepare
 from ..deploy.tree import Tree
 from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
+from ..protocol.deploy.snapshot import CopySnapshot, UnpackSnapshot
+from ..protocol.sweep.plan import CodeVersion
 from ..transport.agent_client import AgentClient
 from .store import Store
 
 _MAX_KEPT_BYTES = 200 * 10**6
 
 
-def describe_code(inventory: Inventory, tree: Tree | None, configs: list[str]) -> dict[str, Any]:
+def describe_code(inventory: Inventory, tree: Tree | None, configs: list[str]) -> CodeVersion:
     """The fingerprint leaves out the sweep files and hosts.yaml, so that a wider grid is no change of code."""
     settings = {*configs, inventory.project.relative(inventory.path) if inventory.path else None}
     code = [path for path, signature in tree.entries.items() if signature[0] != "d"] if tree else []
@@ -44,14 +45,14 @@ def copy_name(digest: str | None, outputs: list[str], round: int) -> str:
 
 
 def keep_code(store: Store, tree: Tree | None, *, always: bool = False) -> None:
-    """For nodes that join after the project has been edited."""
+    """Keeps the code for nodes that join after the project has been edited."""
     remove_file(str(store.code_archive))
     if tree and (always or sum(map(tree.size_of, tree.files)) <= _MAX_KEPT_BYTES):
         replace_file(str(store.code_archive), pack(tree, tree.entries))
 
 
 class CodeSupply:
-    """Gives nodes the round's code, from any number of threads."""
+    """Gives nodes the round's code, from any number of threads. It only reads the store's header and paths."""
 
     def __init__(self, store: Store, inventory: Inventory, sync: Sync | None, say: Say) -> None:
         self._store = store
@@ -68,17 +69,13 @@ class CodeSupply:
                 self._sync = Sync(self._inventory, self._say, also=header["shipped"])
         prepare(agent, self._sync)
         folder = self.folder(source)
-        arguments = {"folder": folder, "digest": header["digest"], "outputs": header["outputs"]}
-        if not agent.untyped_stream("deploy.snapshot.make", arguments):
+        if not agent.call(CopySnapshot(folder=folder, digest=header["digest"], outputs=header["outputs"])):
             if not self._store.code_archive.exists():
                 raise NodeError(
                     "the project has changed since this run began. Use resume to run today's code."
                 )
-            agent.untyped_stream(
-                "deploy.snapshot.make",
-                arguments | {"sent": True},
-                send=read_chunks(str(self._store.code_archive)),
-            )
+            archive = read_chunks(str(self._store.code_archive))
+            agent.call(UnpackSnapshot(folder=folder, outputs=header["outputs"]), send=archive)
         return folder
 
     def folder(self, source: str) -> str:

@@ -1,99 +1,59 @@
-"""Receives what agent/sweep/delivery.py sends. Files are put in place first, and their records written after."""
+"""Puts what a Receiver has staged into the run. Files are put in place first, and their records written after."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from ..common.files import remove_tree, safe_name
-from ..common.wire import write_all
-from ..errors import NodeError
+from ..errors import Say
+from ..protocol.sweep.journal import AttemptRecord
 from .outputs import Outputs
+from .receiver import Arrival, AttemptsArrived, OutputArrived, Receiver, write_new_file
 from .store import Store
-
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class Collector:
-    """One source's deliveries. Call it with each frame that is not a file's bytes."""
+    """Only the thread that owns the store may use it."""
 
-    def __init__(self, store: Store, outputs: Outputs, source: str, receive: Callable[[], Any]) -> None:
+    def __init__(self, store: Store, say: Say) -> None:
+        self.outputs = Outputs(store.run, say)
+        self.cells_closed = 0
         self._store = store
-        self._outputs = outputs
-        self._source = source
-        self._receive = receive
         self._root = str(store.run.path)
-        self._stage = str(store.run.state / "incoming" / safe_name(source))
-        self._folders: set[str] = set()
-        self._bundled: dict[str, list[tuple[str, int, bytes]]] = {}
-        self.settled: list[dict[str, Any]] = []
-        """Records that have closed a cell. The caller takes them away."""
 
-    def __call__(self, frame: list[Any]) -> None:
-        kind = frame[0]
-        if kind == "attempts":
-            self._commit(*frame[1:])
-        elif kind == "bundle":
-            self._unbundle(frame[1], self._receive())
-        elif kind == "output":
-            copy, path, signature = frame[1:]
-            if {"", ".", ".."} & set(path.split("/")):
-                raise NodeError(f"it sent an output outside the project: {path}")
-            with self._store.lock:
-                self._outputs.take(f"{self._stage}/output", self._source, copy, path, signature)
-        elif kind == "folder":
-            os.makedirs(self._staged(frame[1]), exist_ok=True)
-            self._folders.add(frame[1])
-        elif kind == "link":
-            os.symlink(frame[2], _unused(self._staged(frame[1])))
-        else:
-            _write(self._staged(frame[1]), frame[2], iter(self._receive, b""))
+    def receiver(self, source: str, receive: Callable[[], Any]) -> Receiver:
+        """For frames that are read on the owner's own thread."""
+        return Receiver(self._store.incoming, source, receive, self.take)
 
-    def _unbundle(self, listing: dict[str, list[list[Any]]], data: bytes) -> None:
-        at = 0
-        for attempt, files in listing.items():
-            self._bundled[attempt] = []
-            for name, mode, size in files:
-                if "/" in name or name in ("", ".", ".."):
-                    raise NodeError(f"it sent a file outside a cell's folder: {name}")
-                self._bundled[attempt].append((name, mode, data[at : at + size]))
-                at += size
-
-    def _staged(self, path: str) -> str:
-        """Only inside folders that were made here, so that no name or link can lead elsewhere."""
-        if not self._folders:
-            remove_tree(self._stage)
-            os.makedirs(self._stage)
-            self._folders.add("")
-        folder, _, name = path.rpartition("/")
-        if folder not in self._folders or name in ("", ".", "..") or path.startswith("/"):
-            raise NodeError(f"it sent a file outside a cell's folder: {path}")
-        return f"{self._stage}/{path}"
-
-    def _commit(self, journal: str | None, records: list[dict[str, Any]], cursor: list[int]) -> None:
+    def take(self, arrival: Arrival) -> list[AttemptRecord]:
+        """Returns the records that have closed a cell."""
+        if isinstance(arrival, OutputArrived):
+            self.outputs.take(arrival.staged, arrival.source, arrival.copy, arrival.path, arrival.signature)
+            return []
         store = self._store
-        with store.lock:
-            batch: dict[int, dict[str, Any]] = {}
-            for record in records:
-                if record["id"] in store.records.ids:
-                    continue
-                if record["cell"] in batch:  # where its files go depends on the earlier attempt
-                    self._record(batch)
-                record.setdefault("node", self._source)
-                self._place_files(record)
-                batch[record["cell"]] = record
-            self._record(batch)
-            if journal is not None:
-                store.cursors.setdefault(self._source, {})[journal] = cursor
-        self._folders.clear()
-        self._bundled.clear()
+        closing: list[AttemptRecord] = []
+        batch: dict[int, AttemptRecord] = {}
+        for record in arrival.records:
+            if record["id"] in store.records.ids:
+                continue
+            if record["cell"] in batch:  # where its files go depends on the earlier attempt
+                closing += self._append(batch)
+            record.setdefault("node", arrival.source)
+            self._place_files(record, arrival)
+            batch[record["cell"]] = record
+        closing += self._append(batch)
+        if arrival.journal is not None:
+            store.cursors.setdefault(arrival.source, {})[arrival.journal] = arrival.cursor
+        self.cells_closed += len(closing)
+        return closing
 
-    def _record(self, batch: dict[int, dict[str, Any]]) -> None:
+    def _append(self, batch: dict[int, AttemptRecord]) -> list[AttemptRecord]:
         was_open = [record for cell, record in batch.items() if self._store.is_open(cell)]
         self._store.records.append(list(batch.values()))
-        self.settled += [record for record in was_open if not self._store.is_open(record["cell"])]
         batch.clear()
+        return [record for record in was_open if not self._store.is_open(record["cell"])]
 
-    def _place_files(self, record: dict[str, Any]) -> None:
+    def _place_files(self, record: AttemptRecord, arrival: AttemptsArrived) -> None:
         """The attempt that the row shows goes under cells/, and any other under attempts/."""
         records, root, name = self._store.records, self._root, self._store.cells[record["cell"]].name
         if records.would_show(record):
@@ -104,32 +64,12 @@ class Collector:
                 remove_tree(target) if os.path.exists(aside) else _move(target, aside)
         else:
             target = f"{root}/attempts/{name}/{safe_name(record['id'])}"
-        if record["id"] in self._bundled:
+        if record["id"] in arrival.small_files:
             _put(target, os.mkdir)
-            for file, mode, data in self._bundled[record["id"]]:
-                _write(f"{target}/{file}", mode, [data])
+            for file, mode, data in arrival.small_files[record["id"]]:
+                write_new_file(f"{target}/{file}", mode, [data])
         elif record["files"]:
-            _move(self._staged(record["id"]), target)
-
-
-def _unused(path: str) -> str:
-    """Names collide where a cell writes its own fabfleet.log, or where this disk ignores letter case."""
-    while os.path.lexists(path):
-        path += "~"
-    return path
-
-
-def _write(path: str, mode: int, chunks: Iterable[bytes]) -> None:
-    mode = mode & 0o777 | 0o600
-    try:
-        fd = os.open(path, _NEW_FILE, mode)
-    except FileExistsError:
-        fd = os.open(_unused(path), _NEW_FILE, mode)
-    try:
-        for chunk in chunks:
-            write_all(fd, chunk)
-    finally:
-        os.close(fd)
+            _move(arrival.folders[record["id"]], target)
 
 
 def _move(folder: str, target: str) -> None:

@@ -1,4 +1,4 @@
-"""A controller's time with a sweep: attach, drive, keep the result files fresh, and close the books."""
+"""Drives a sweep through its engine, and keeps the result files and run.json up to date."""
 
 import errno
 import time
@@ -23,8 +23,15 @@ class Ending:
     interrupted: bool = False
 
 
+class _Abandoned(BaseException):
+    """Carries what `show` raised past the engine, which might take it for a failure of its own."""
+
+    def __init__(self, cause: BaseException) -> None:
+        self.cause = cause
+
+
 class _Ticker:
-    """Does the chores that take longer the larger a run is only so often that they cost little."""
+    """Shows progress. Counting and publishing take longer in a large run, so there they happen less often."""
 
     def __init__(self, store: Store, show: Show) -> None:
         self._store = store
@@ -42,7 +49,12 @@ class _Ticker:
         left = self._counts.total - self._counts.ok - self._counts.failed
         self._counts.running = min(left, progress.running)
         self._counts.queued = left - self._counts.running
-        self._show(self._counts, progress)
+        try:
+            self._show(self._counts, progress)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raise _Abandoned(error) from None
         if began >= self._publish_at and store.records.end != self._published:
             self._published = store.records.end
             store.save_cursors()
@@ -53,7 +65,11 @@ class _Ticker:
 def attend(
     store: Store, engine: Engine, sync: Sync | None, show: Show, *, detach: bool, owns: bool
 ) -> Ending:
-    """Call it under the run's lock. Ctrl-C stops the cells if this controller `owns` them."""
+    """Call it under the run's lock. Ctrl-C stops the cells if this controller `owns` them.
+
+    `show` may raise anything to leave the cells running. That is raised again once the run's files are up to date.
+    """
+    abandoned: BaseException | None = None
     interrupted = False
     failures: dict[str, str] = {}
     try:
@@ -62,13 +78,16 @@ def attend(
                 failures = engine.drive(store, sync, _Ticker(store, show), detach=detach)
         except KeyboardInterrupt:
             interrupted = True
+            store.reload_records()
             if owns:
                 engine.say("Stopping the run's cells. What has finished is kept.")
                 store.mark_stopped()
+        except _Abandoned as leaving:
+            abandoned = leaving.cause
         if store.is_stopped:
             failures = engine.stop(store)
             failures = engine.collect(store) | failures
-        return Ending(close_books(store, failures), failures, interrupted)
+        counts = publish_run(store, failures)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -76,9 +95,12 @@ def attend(
             f"the disk of {store.run.path} is full. The nodes keep their results. "
             f"Make room, then: watch --run {store.run.name}"
         ) from None
+    if abandoned is not None:
+        raise abandoned
+    return Ending(counts, failures, interrupted)
 
 
-def close_books(store: Store, failures: dict[str, str]) -> Counts:
+def publish_run(store: Store, failures: dict[str, str]) -> Counts:
     """Brings the result files and run.json up to date with the records."""
     run = store.run
     size = (run.state / "records.jsonl").stat().st_size if (run.state / "records.jsonl").exists() else 0
@@ -97,5 +119,5 @@ def close_books(store: Store, failures: dict[str, str]) -> Counts:
         run.update(**news)
     if is_complete or is_stopped:
         store.code_archive.unlink(missing_ok=True)
-    remove_tree(str(run.state / "incoming"))
+    remove_tree(str(store.incoming))
     return counts

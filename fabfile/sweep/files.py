@@ -17,6 +17,7 @@ from ..config.value import Section, Value
 from ..errors import Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import read_tags
+from ..protocol.sweep.journal import FileSettings
 from ..scheduling.cells import Needs
 from .cell_check import FieldCheck, SizeCheck
 from .cells import MAX_CELLS, Cell, canonical
@@ -41,7 +42,7 @@ class SweepFile:
     keys: Section
     cells: list[Cell]
     outputs: list[str]
-    recipe: dict[str, Any]
+    settings: FileSettings
     """How a pool runs its cells, with the `names` that the controller fills in."""
     given: dict[str, Any] | None = None
     """A mapping's plain data, which the run stores because there is no file to read again."""
@@ -96,15 +97,15 @@ def _read(
     else:
         rows = from_grid(keys, room)
     params = {name for names in {tuple(row) for row in rows} for name in names}
-    recipe = _recipe(keys, command, params)
-    if "config" in set(recipe["names"]) - params:
+    settings = _file_settings(keys, command, params)
+    if "config" in set(settings["names"]) - params:
         if given is not None:
             raise command.error("uses {config}, but this sweep is a mapping, so there is no file to name")
         if Path(path).is_absolute():
             raise command.error(f"uses {{config}}, but {path} lies outside the project, so no node has it")
     outputs = [_output(item) for item in keys.or_blank("outputs").items()]
-    cells = _cells(keys, path, rows, params, recipe)
-    return SweepFile(path, keys, cells, outputs, recipe, given)
+    cells = _cells(keys, path, rows, params, settings)
+    return SweepFile(path, keys, cells, outputs, settings, given)
 
 
 def _result_file(value: Value) -> str:
@@ -122,7 +123,7 @@ def _output(value: Value) -> str:
     return value.inner_path()
 
 
-def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, Any]:
+def _file_settings(keys: Section, command_text: Value, params: set[str]) -> FileSettings:
     known = params | _KNOWN_EARLY | _KNOWN_ON_THE_NODE | {"name"}
     on_node = _KNOWN_ON_THE_NODE - params
     command = compile_command(command_text, known, on_node)
@@ -131,7 +132,7 @@ def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, A
     used = set(fields_of(command.spec)).union(*(parts[1::2] for parts in env.values()))
     # Other code asks whether `cell` or `config` is among the names, and `{cell:04d}` must count.
     used |= (_KNOWN_EARLY - params) & {name_of(text, known) for text in used}
-    return {
+    settings: FileSettings = {
         "command": command.spec,
         "env": env,
         "names": sorted(used - on_node),
@@ -140,12 +141,14 @@ def _recipe(keys: Section, command_text: Value, params: set[str]) -> dict[str, A
         "timeout": keys.optional("timeout", Value.seconds),
         "retries": keys.read("retries", Value.integer, 0),
         "has_cost": "cost" in keys,
-        **({"result_file": _result_file(keys["result_file"])} if "result_file" in keys else {}),
     }
+    if "result_file" in keys:
+        settings["result_file"] = _result_file(keys["result_file"])
+    return settings
 
 
 def _cells(
-    keys: Section, path: str, rows: list[Params], params: set[str], recipe: dict[str, Any]
+    keys: Section, path: str, rows: list[Params], params: set[str], settings: FileSettings
 ) -> list[Cell]:
     formulas = {key: Formula(keys[key], params) for key in ("cost", "slots", "gpus") if key in keys}
     tags = tuple(sorted(read_tags(keys.or_blank("tags"))))
@@ -156,8 +159,8 @@ def _cells(
     known = params | _KNOWN_EARLY | {"name"}
     title_fields = title[1::2]
     check_title = FieldCheck(keys["name"], title_fields, params, known) if "name" in keys else None
-    check_command = FieldCheck(keys["command"], recipe["names"], params, known)
-    check_size = SizeCheck(keys["command"], recipe["command"], recipe["env"], recipe["names"])
+    check_command = FieldCheck(keys["command"], settings["names"], params, known)
+    check_size = SizeCheck(keys["command"], settings["command"], settings["env"], settings["names"])
     occurrences: Counter[str] = Counter()
     cells = []
 

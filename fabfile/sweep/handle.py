@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 
 from ..common.files import read_chunks
-from ..errors import InputError, Say, suggest
+from ..errors import InputError, RunBusyError, Say, suggest
 from ..inventory.inventory import Inventory
 from ..protocol.sweep.delivery import LOG_NAME
-from ..runs.folder import RunBusyError, RunFolder
+from ..runs.folder import RunFolder
 from ..runs.handle import Cleaned, Counts, RunHandle
 from ..transport.agent_client import AgentClient
-from .control import close_books
+from .control import publish_run
 from .engines.base import make_engine
 from .results import finished_cells
 from .store import Store
@@ -42,7 +42,10 @@ class SweepHandle(RunHandle):
             return Counts(
                 self._collected.total, self._collected.ok, self._collected.failed, running, left - running
             )
-        return self.store.counts(self._engine.uncollected, self._engine.running)
+        probes = self._engine.probes.values()
+        uncollected = [ending for probe in probes for ending in probe["ended"]]
+        running = self._engine.running + sum(probe["running"] for probe in probes)
+        return self.store.counts(uncollected, running)
 
     def collect(self) -> dict[str, str]:
         try:
@@ -51,11 +54,11 @@ class SweepHandle(RunHandle):
             self.say(f"Nothing to do: {error}, and collects as cells finish.")
             return {}
 
-    def _collect(self, patience: float = 0, earlier: dict[str, str] | None = None) -> dict[str, str]:
-        with self.run.controlled(patience):
+    def _collect(self, timeout: float = 0, earlier: dict[str, str] | None = None) -> dict[str, str]:
+        with self.run.controlled(timeout):
             self.store = Store(self.run)
             failures = self._engine.collect(self.store) | (earlier or {})
-            self._collected = close_books(self.store, failures)
+            self._collected = publish_run(self.store, failures)
         return failures
 
     def stop(self) -> dict[str, str]:
@@ -96,7 +99,7 @@ class SweepHandle(RunHandle):
         for cell, attempt, data in self._engine.live_logs(self.store, number, most, follow):
             shown.add(attempt)
             yield cells[cell].name, data
-        # What ended between our two looks.
+        # Cells may have ended while the live logs were read.
         self._refresh()
         yield from self._collected_logs(number, failed, most, shown)
 

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ..common.files import append_whole, safe_name, whole_lines
 from ..errors import Say
+from ..protocol.sweep.delivery import KnownOutputs
 from ..runs.folder import RunFolder, open_for
 
 _CONFLICTS_SHOWN = 5
@@ -34,8 +35,8 @@ class Outputs:
         self._stored[path][source, copy] = name
         self._signatures[source][f"{copy}/{path}"] = signature
 
-    def known(self, source: str) -> dict[str, str]:
-        return dict(self._signatures[source])
+    def known(self, source: str) -> KnownOutputs:
+        return dict(self._signatures.get(source, {}))
 
     def take(self, fetched: str, source: str, copy: str, path: str, signature: str) -> None:
         versions = self._stored[path]

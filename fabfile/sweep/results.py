@@ -36,8 +36,7 @@ _plain_fields = operator.itemgetter(*_PLAIN_COLUMNS)
 def finished_cells(store: Store) -> list[int]:
     """In the order of the rows."""
     cells = store.cells
-    with store.lock:
-        return sorted(store.records.verdicts, key=lambda n: (cells[n].config, cells[n].index, n))
+    return sorted(store.records.verdicts, key=lambda n: (cells[n].config, cells[n].index, n))
 
 
 def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:

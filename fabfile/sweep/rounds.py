@@ -3,12 +3,11 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..config.value import Value
 from ..deploy.sync import Sync
 from ..errors import Say
-from ..inventory.inventory import Inventory
+from ..protocol.sweep.plan import PlanHeader
 from .cells import MAX_CELLS, Cell, Namer
 from .code import copy_name, describe_code, keep_code
 from .engines.base import Engine
@@ -27,7 +26,7 @@ class Round:
 
     @classmethod
     def read(cls, engine: Engine, configs: list[Value], *, no_sync: bool, detach: bool) -> "Round":
-        files = read_sweep_files(configs, engine.inventory)
+        files = read_sweep_files(configs, engine.inventory, engine.say)
         engine.check(files, detach=detach, no_sync=no_sync)
         return cls(
             engine, files, None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
@@ -37,11 +36,11 @@ class Round:
         inventory, tree = self.engine.inventory, self.sync.tree if self.sync else None
         outputs = sorted({output for file in self.files for output in file.outputs})
         digest = tree.digest if tree else None
-        header: dict[str, Any] = {
+        header: PlanHeader = {
             "round": store.round + 1,
             "engine": self.engine.settings,
             "configs": {file.path: position for position, file in enumerate(self.files)},
-            "recipes": [file.recipe for file in self.files],
+            "recipes": [file.settings for file in self.files],
             "shipped": _shipped(self.files),
             "outputs": outputs,
             "digest": digest,
@@ -64,14 +63,12 @@ class Round:
         keep_code(store, tree, always=self.engine.needs_archive)
 
 
-def stored_configs(store: Store, inventory: Inventory) -> list[Value]:
-    return [Value(str(inventory.project.root / path), store.run.name) for path in store.run.info["configs"]]
-
-
 def _shipped(files: list[SweepFile]) -> list[str]:
     """Sweep files that cells read go to the nodes even if they are ignored."""
     return [
-        file.path for file in files if "config" in file.recipe["names"] and not Path(file.path).is_absolute()
+        file.path
+        for file in files
+        if "config" in file.settings["names"] and file.given is None and not Path(file.path).is_absolute()
     ]
 
 
@@ -90,7 +87,7 @@ def _merge(store: Store, files: list[SweepFile], say: Say) -> list[Cell]:
                 cells.append(cell)
                 continue
             known = cells[number]
-            if known.index != cell.index and "cell" in file.recipe["names"] and "cell" not in cell.params:
+            if known.index != cell.index and "cell" in file.settings["names"] and "cell" not in cell.params:
                 raise file.keys["command"].error(
                     f"uses {{cell}}, and the cell {known.name} of {file.path} has moved from index {known.index} "
                     f"to {cell.index}. Add new cells at the end, or start a new run."
@@ -110,12 +107,12 @@ def _merge(store: Store, files: list[SweepFile], say: Say) -> list[Cell]:
     return cells
 
 
-def _point_out_changes(store: Store, new: dict[str, Any], say: Say) -> None:
+def _point_out_changes(store: Store, new: PlanHeader, say: Say) -> None:
     old = store.header
     mixed = "Cells that are ok keep their results; the others run with the new one."
     for path in new["configs"].keys() & old["configs"].keys():
-        before, after = old["recipes"][old["configs"][path]], new["recipes"][new["configs"][path]]
-        if any(before[key] != after[key] for key in ("command", "env", "cwd")):
+        was, now = old["recipes"][old["configs"][path]], new["recipes"][new["configs"][path]]
+        if any(was.get(key) != now.get(key) for key in ("command", "env", "cwd")):
             say(f"The command of {path} has changed since this run began. {mixed}")
     before, after = old["code"], new["code"]
     if before["fingerprint"] and after["fingerprint"] and before["fingerprint"] != after["fingerprint"]:

@@ -13,14 +13,15 @@ import functools
 import json
 import os
 import sys
-import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from ..common.files import append_whole, read_json, replace_file, safe_name, whole_lines, write_json
-from ..protocol.sweep.journal import encode
+from ..common.files import append_whole, flush, read_json, replace_file, safe_name, whole_lines, write_json
+from ..protocol.sweep.journal import AttemptRecord, Cursor, QueuedCell, encode
+from ..protocol.sweep.plan import PlanHeader, Withdrawal
+from ..protocol.sweep.status import CellEnding
 from ..runs.folder import RunFolder, open_for
 from ..runs.handle import Counts
 from ..scheduling.cells import Needs
@@ -55,36 +56,37 @@ class Records:
         for record, size in self._read():
             self._apply(record, size)
 
-    def _read(self) -> Iterator[tuple[dict[str, Any], int]]:
+    def _read(self) -> Iterator[tuple[AttemptRecord | Withdrawal | None, int]]:
         for line in whole_lines(self._fd, 0):
             try:
                 yield json.loads(line), len(line) + 1
-            except ValueError:  # what a power cut left
-                yield {}, len(line) + 1
+            except ValueError:  # a power cut left this line
+                yield None, len(line) + 1
 
-    def all_attempts(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self._read() if "id" in record)
+    def all_attempts(self) -> Iterator[AttemptRecord]:
+        return (cast(AttemptRecord, record) for record, _ in self._read() if record and "id" in record)
 
-    def would_show(self, record: dict[str, Any]) -> bool:
+    def would_show(self, record: AttemptRecord) -> bool:
         """The first good attempt is final. Until there is one, the last failure stands."""
         current = self.verdicts.get(record["cell"])
         if record["again"] or (current and current.status == "ok"):
             return False
         return current is None or record["status"] == "ok" or record["round"] >= current.round
 
-    def append(self, records: list[dict[str, Any]]) -> None:
+    def append(self, records: Sequence[AttemptRecord | Withdrawal]) -> None:
         lines = [encode(record).encode() + b"\n" for record in records]
         append_whole(self._fd, b"".join(lines), self.end)
         for record, line in zip(records, lines, strict=True):
             self._apply(record, len(line))
 
     def flush(self) -> None:
-        os.fsync(self._fd)
+        flush(self._fd)
 
-    def _apply(self, record: dict[str, Any], size: int) -> None:
-        if "void" in record:
-            self.verdicts.pop(record["cell"], None)
-        elif record:
+    def _apply(self, line: AttemptRecord | Withdrawal | None, size: int) -> None:
+        if line and "void" in line:
+            self.verdicts.pop(line["cell"], None)
+        elif line and "id" in line:
+            record = line
             cell = record["cell"]
             self.ids.add(record["id"])
             self.attempts[cell] += 1
@@ -99,28 +101,38 @@ class Records:
                     self.shown[cell] = record["id"]
         self.end += size
 
-    def at(self, offset: int) -> dict[str, Any]:
+    def at(self, offset: int) -> AttemptRecord:
         line, whole, _ = os.pread(self._fd, 1024, offset).partition(b"\n")
-        record: dict[str, Any] = json.loads((line if whole else next(whole_lines(self._fd, offset))).decode())
+        record: AttemptRecord = json.loads((line if whole else next(whole_lines(self._fd, offset))).decode())
         return record
 
 
 class Store:
-    """Loads each part when it is first needed. Writers hold the run's lock and, among threads, `lock`."""
+    """Loads each part when it is first needed. It belongs to one thread, which holds the run's lock to write."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
-        self.lock = threading.RLock()
+        self.incoming = run.state / "incoming"
         self._plan = run.state / "plan.jsonl"
         self.code_archive = run.state / "code.tar.gz"
-        self.header: dict[str, Any] = {"round": 0, "engine": {"name": "ssh"}}
+        self.header = PlanHeader(
+            round=0,
+            engine={"name": "ssh"},
+            configs={},
+            recipes=[],
+            shipped=[],
+            outputs=[],
+            digest=None,
+            copy="",
+            code={"commit": None, "dirty": None, "fingerprint": None},
+        )
         with contextlib.suppress(FileNotFoundError), self._plan.open("rb") as file:
             self.header = json.loads(file.readline())
 
     @property
     def round(self) -> int:
         """Each `scatter` or `resume` begins one. It is 0 if the controller was killed before the first."""
-        return int(self.header["round"])
+        return self.header["round"]
 
     @functools.cached_property
     def cells(self) -> list[Cell]:
@@ -140,18 +152,21 @@ class Store:
         return Records(self.run.state / "records.jsonl")
 
     @functools.cached_property
-    def cursors(self) -> dict[str, dict[str, list[int]]]:
+    def cursors(self) -> dict[str, dict[str, Cursor]]:
         """By source (a node, or Slurm) and journal."""
-        cursors: dict[str, dict[str, list[int]]] = read_json(str(self.run.state / "cursors.json"), {})
+        cursors: dict[str, dict[str, Cursor]] = read_json(str(self.run.state / "cursors.json"), {})
         return cursors
 
     def save_cursors(self) -> None:
-        """After the records have reached the disk, so that a power cut makes us fetch again, not skip."""
-        with self.lock:
-            self.records.flush()
-            write_json(str(self.run.state / "cursors.json"), self.cursors)
+        """The records reach the disk first, so that after a power cut we fetch again and skip nothing."""
+        self.records.flush()
+        write_json(str(self.run.state / "cursors.json"), self.cursors)
 
-    def begin_round(self, header: dict[str, Any], cells: list[Cell]) -> None:
+    def reload_records(self) -> None:
+        """Call it after an interrupt, which may have come between a write and the note of it in memory."""
+        vars(self).pop("records", None)
+
+    def begin_round(self, header: PlanHeader, cells: list[Cell]) -> None:
         def lines() -> Iterator[bytes]:
             yield encode(header).encode() + b"\n"
             for start in range(0, len(cells), _CELLS_A_LINE):
@@ -183,16 +198,14 @@ class Store:
         return [number for number in range(len(self.cells)) if self.is_open(number)]
 
     def withdraw_failure(self, number: int) -> bool:
-        with self.lock:
-            verdict = self.records.verdicts.get(number)
-            if verdict and verdict.status != "ok":
-                self.records.append([{"void": verdict.id, "cell": number}])
-            return self.is_open(number)
+        verdict = self.records.verdicts.get(number)
+        if verdict and verdict.status != "ok":
+            self.records.append([Withdrawal(void=verdict.id, cell=number)])
+        return self.is_open(number)
 
-    def counts(self, uncollected: Iterable[list[Any]] = (), running: int = 0) -> Counts:
-        """`uncollected` are the cell, round and status of endings that nodes still hold."""
-        with self.lock:
-            verdicts = [(cell, v.round, v.status) for cell, v in self.records.verdicts.items()]
+    def counts(self, uncollected: Iterable[CellEnding] = (), running: int = 0) -> Counts:
+        """`uncollected` are the endings that nodes still hold."""
+        verdicts = [(cell, v.round, v.status) for cell, v in self.records.verdicts.items()]
         endings = [ending for ending in (*verdicts, *uncollected) if not self.cells[ending[0]].retired]
         ok = {cell for cell, _, status in endings if status == "ok"}
         failed = {cell for cell, round, _ in endings if round >= self.round} - ok
@@ -200,12 +213,12 @@ class Store:
         left = total - len(ok) - len(failed)
         return Counts(total, len(ok), len(failed), min(running, left), max(0, left - running))
 
-    def ticket(self, number: int, *, first: bool = False) -> list[Any]:
-        """A cell as a journal's `add` has it. With `first` it goes ahead of costlier ones."""
+    def queued_cell(self, number: int, *, first: bool = False) -> QueuedCell:
+        """With `first` the cell goes ahead of costlier ones."""
         cell = self.cells[number]
         config = self.header["configs"][cell.config]
         values = {name: cell.value(name) for name in self.header["recipes"][config]["names"]}
-        return [number, self.round, 1e300 if first else cell.cost, *cell.needs[:2], config, values]
+        return QueuedCell(number, self.round, 1e300 if first else cell.cost, *cell.needs[:2], config, values)
 
     def remote_folder(self, source: str) -> str:
         """Where a node keeps the run, below its workdir's .fabfleet/."""
@@ -219,6 +232,6 @@ class Store:
         return bool(read_json(str(self.run.state / "stopped"), -1) >= self.round)
 
     def mark_stopped(self) -> None:
-        """Needs no lock: it is how `stop` tells an attached controller. The nodes are told in any case."""
+        """It needs no lock, since this is how `stop` tells an attached controller. The nodes are told in any case."""
         with contextlib.suppress(OSError):
             write_json(str(self.run.state / "stopped"), self.round)

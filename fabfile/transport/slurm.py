@@ -11,10 +11,10 @@ from ..errors import FleetError, InputError
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.facts import HasProgram
-from .agent_client import AgentClient
-from .connection import NodeConnection
+from ..protocol.slurm.commands import ListJobs, RunProgram, submitted_job
+from .sessions import SessionPool
 
-_PATIENCE = 300
+_TIMEOUT = 300
 _IDS_A_CALL = 500
 _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"}
@@ -52,8 +52,9 @@ class Slurm:
         here = Node(
             "localhost", "localhost", str(project.root), python=sys.executable, env=project.env, local=True
         )
+        self._sessions = SessionPool([login or here], inventory.ssh)
         try:
-            self.agent = AgentClient(NodeConnection(login or here, inventory.ssh))
+            self.agent = self._sessions.agent((login or here).alias)
         except FleetError as error:
             raise type(error)(f"{(login or here).alias}: {error}") from None
         self.python = self.agent.python if login else project.local_python
@@ -66,7 +67,7 @@ class Slurm:
         self.close()
 
     def close(self) -> None:
-        self.agent.close()
+        self._sessions.close()
 
     def require(self, *programs: str) -> None:
         missing = [name for name in programs if not self.agent.call(HasProgram(name=name))]
@@ -85,29 +86,27 @@ class Slurm:
 
     def run(self, *argv: str, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
         """Its stdout. It runs in the workdir if that exists, with the node's `env` and this one on top."""
-        arguments = {"argv": argv, "stdin": stdin, "env": dict(env or {}), "patience": _PATIENCE}
-        done = self.agent.untyped_stream("slurm.commands.run", arguments, timeout=_PATIENCE + 30)
+        request = RunProgram(argv=list(argv), stdin=stdin, env=dict(env or {}), timeout=_TIMEOUT)
+        done = self.agent.call(request, timeout=_TIMEOUT + 30)
         if done is None:
             self.require(argv[0])
             raise SlurmError(f"{argv[0]} could not be started")
         if done["status"]:
             words = done["stderr"].strip() or done["stdout"].strip() or f"exit status {done['status']}"
             raise SlurmError(words if words.startswith(argv[0]) else f"{argv[0]}: {words}")
-        return str(done["stdout"])
+        return done["stdout"]
 
     def submit(self, script: str, options: Sequence[str], env: Mapping[str, str] | None = None) -> str:
         """The new job's id."""
         answer = self.run("sbatch", *options, "--parsable", stdin=script, env=env)
-        # A site's submit filter may print lines of its own.
-        ids = re.findall(r"^(\d+)(?:;\S+)?$", answer, re.M)
-        if not ids:
+        if not (job := submitted_job(answer)):
             raise SlurmError(f"sbatch gave no job id: {answer.strip()}")
-        return str(ids[-1])
+        return job
 
     def jobs(self, name: str) -> list[Job]:
         """This user's jobs of that name, a row for each array task. Slurm forgets ended ones in minutes."""
-        listing = self.agent.untyped_stream("slurm.commands.jobs", {"name": name}, timeout=_PATIENCE + 30)
-        if "error" in listing:
+        listing = self.agent.call(ListJobs(name=name), timeout=_TIMEOUT + 30)
+        if listing["error"] is not None:
             raise SlurmError(listing["error"])
         return [Job(**job) for job in listing["jobs"]]
 

@@ -1,13 +1,29 @@
-"""The rebalancer against nodes that run the real journal, under arbitrary orders of events and crashes."""
+"""The real scheduler against the real queue, under arbitrary orders of events and crashes.
 
+Only the pool's process is left out. The test starts and ends cells in its place, through the real journal.
+"""
+
+import json
+import math
+import os
 import random
 import tempfile
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fabfile.agent.reservations import Reservation
+from fabfile.agent.session import Session
+from fabfile.agent.sweep import journal as journal_module
+from fabfile.agent.sweep import queue
 from fabfile.agent.sweep.journal import Journal, new_start
+from fabfile.common import children, processes
+from fabfile.common.wire import Wire
+from fabfile.protocol.request import HANDLERS
+from fabfile.protocol.sweep.journal import QueuedCell
+from fabfile.protocol.sweep.queue import Attach, BeginRound, Exchange
 from fabfile.scheduling.cells import Needs
 from fabfile.scheduling.plan import Capacity
 from fabfile.scheduling.scheduler import Link, Outcome, Scheduler
@@ -19,24 +35,82 @@ CALM = ["send", "apply", "reply", "start", "finish", "wait"] * 3
 ROUGH = [*CALM, "cut", "cut late", "crash", "expire", "kill pool"]
 
 
-class FakeNode:
-    def __init__(self, folder, slots):
-        self.journal = Journal(folder)
-        self.journal.append([["round", {"round": 1, "configs": [{"retries": 0}]}]])
+@pytest.fixture(autouse=True, scope="module")
+def no_pool_processes(tmp_path_factory):
+    def register_pool(run_queue):
+        folder, mark = run_queue.journal.folder, processes.new_mark()
+        run_queue.session.node.pool = Reservation(
+            run_queue.reservations, mark, os.getpid(), "pool", folder=folder
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FABFLEET_TMP", str(tmp_path_factory.mktemp("reservations")))
+        patch.setattr(queue.RunQueue, "start_pool", register_pool)
+        patch.setattr(children, "reap", lambda: False)  # this process's children are not the queue's
+        patch.setattr(journal_module, "MOST_LOSSES", math.inf)
+        yield
+
+
+class Node:
+    def __init__(self, alias, workdir, slots):
         self.slots = slots
         self.ended = []
-        self.phase, self.orders, self.report, self.delivered = "offline", None, None, 0
+        self.phase, self.orders, self.report, self.delivered, self.pool = "offline", None, None, [], None
+        self.sent = bytearray()
+        self.wire = Wire(self.read, self.sent.extend)
+        about = {"alias": alias, "workdir": workdir, "python": "python3", "env": {}, "timeout": 600}
+        self.session = Session(self.wire, about)
+        self.session.node = self
+        self.log_in()
+        self.call(
+            BeginRound(
+                settings={"round": 1, "code": "", "configs": [{"retries": 0}], "slots": slots, "gpus": []}
+            )
+        )
+        self.journal = Journal(self.session.kept["queue"].journal.folder)
+        """The pool's view."""
+
+    def read(self):
+        data = bytes(self.sent)
+        self.sent.clear()
+        return data
+
+    def call(self, request):
+        """Both ways go through JSON, as on the wire. Keeps the records that came with the reply."""
+        envelope = json.loads(json.dumps(request.envelope()))
+        self.wire.send({"reply": HANDLERS[envelope["op"]](self.session, **envelope["args"])})
+        self.delivered = []
+        while isinstance(frame := self.wire.receive(), list):
+            self.delivered += frame[2]
+        return frame["reply"]
+
+    def log_in(self):
+        self.log_out()
+        self.call(Attach(folder="run", round=1, cursor=None, outputs={}))
+
+    def log_out(self):
+        if "queue" in self.session.kept:
+            self.session.kept.pop("queue").journal.close()
+
+    def kill_pool(self):
+        if self.pool:
+            self.pool.remove()
+            self.pool = None
 
     def cells(self):
+        self.journal.catch_up()
         return {*self.journal.queued, *self.journal.held, *self.journal.running}
+
+    def close(self):
+        self.log_out()
+        self.kill_pool()
+        self.journal.close()
 
 
 class World:
     def __init__(self, folder, costs, slots):
         self.cells = [Cell("f", n, {}, 0, str(n), cost, Needs()) for n, cost in enumerate(costs)]
-        self.nodes = {
-            f"n{at}": FakeNode(tempfile.mkdtemp(dir=folder), count) for at, count in enumerate(slots)
-        }
+        self.nodes = {f"n{at}": Node(f"n{at}", f"{folder}/{at}", count) for at, count in enumerate(slots)}
         self.now = 0.0
         self.rows = set()
         self.starts = Counter()
@@ -45,77 +119,66 @@ class World:
 
     def attach(self, awaited):
         open_cells = set(range(len(self.cells))) - self.rows
-        self.board = Scheduler(self.cells, open_cells, SpeedModel({}), {"f"}, grace=5)
+        self.scheduler = Scheduler(self.cells, open_cells, SpeedModel({}), {"f"}, grace=5)
         for alias, node in self.nodes.items():
             node.phase = "offline"
-            self.board.seat(Capacity(alias, node.slots), self.now, awaited=awaited)
+            self.scheduler.set_node(Capacity(alias, node.slots), self.now, awaited=awaited)
 
     def step(self, kind, alias):
         node, journal = self.nodes[alias], self.nodes[alias].journal
+        journal.catch_up()
         if kind == "send" and node.phase in ("offline", "idle"):
             if node.phase == "offline":
-                journal.touched, node.delivered = node.cells(), 0
-            node.orders = self.board.orders(alias, self.now) if node.phase == "idle" else Orders()
+                node.log_in()
+            node.orders = self.scheduler.orders(alias, self.now) if node.phase == "idle" else Orders()
             node.phase = "sent"
         elif kind == "apply" and node.phase == "sent":
             self.apply(node)
         elif kind == "reply" and node.phase == "applied":
             self.reply(alias, node)
-        elif kind == "start" and journal.heads() and len(journal.running) < node.slots:
-            cell = journal.ticket(journal.heads()[0][1]).cell
+        elif kind == "start" and node.pool and journal.heads() and len(journal.running) < node.slots:
+            cell = journal.cell_at(journal.heads()[0][1]).cell
             journal.append([new_start(cell, 0)])
             self.starts[cell] += 1
-        elif kind == "finish" and journal.running:
+        elif kind == "finish" and node.pool and journal.running:
             cell = next(iter(journal.running))
             status = "stopped" if cell in journal.cancelled else "ok"
-            journal.append([["end", journal.record(cell, status)]])
+            journal.append([("end", journal.record(cell, status, {"files": False}))])
             node.ended += [cell] * (status == "ok")
         elif kind in ("cut", "cut late"):
             if kind == "cut late" and node.phase == "sent":  # the orders arrive, but the reply does not
                 self.apply(node)
             node.phase = "offline"
-            self.board.disconnected(alias, self.now)
+            self.scheduler.disconnected(alias, self.now)
         elif kind == "crash":
             self.attach(awaited=True)
         elif kind == "expire":
-            journal.append([["release", list(journal.held)]])
+            journal.append([("release", list(journal.held))])
         elif kind == "kill pool":
-            journal.setbacks.clear()
-            journal.lose_running("killed")
+            node.kill_pool()
         elif kind == "wait":
             self.now += 3
-        self.board.review(self.now)
+        self.scheduler.review(self.now)
         somewhere = set().union(*(node.cells() | set(node.ended) for node in self.nodes.values()))
         assert self.ever_queued <= somewhere, "a cell would be lost if the controller died now"
         self.ever_queued |= somewhere
 
     def apply(self, node):
-        journal, orders = node.journal, node.orders
-        tickets = [
-            ["add", n, 1, self.cells[n].cost, 1, 0, 0, {}] for n in orders.add if n not in journal.running
-        ]
-        journal.append([["drop", orders.drop], ["cancel", orders.cancel], ["hold", orders.hold, 0], *tickets])
-        touched, journal.touched = journal.touched | set(orders.add), set()
-        node.report = {
-            "queued": [n for n in touched if n in journal.queued],
-            "held": [n for n in touched if n in journal.held],
-            "running": [[n, 1.0] for n in touched if n in journal.running],
-            "gone": list(touched - node.cells()),
-            "others": 0,
-            "ended": node.ended[node.delivered :],
-        }
-        node.phase, node.delivered = "applied", len(node.ended)
+        added = [QueuedCell(n, 1, self.cells[n].cost, 1, 0, 0, {}) for n in node.orders.add]
+        node.report = node.call(Exchange(round=1, orders=vars(node.orders) | {"add": added}))
+        node.phase = "applied"
 
     def reply(self, alias, node):
-        new = [cell for cell in dict.fromkeys(node.report["ended"]) if cell not in self.rows]
+        ended = [record["cell"] for record in node.delivered if record["status"] == "ok"]
+        new = [cell for cell in dict.fromkeys(ended) if cell not in self.rows]
         self.rows.update(new)
-        self.board.finished(
+        self.scheduler.finished(
             Outcome(alias, cell, True, self.cells[cell].cost * (1 + cell % 3)) for cell in new
         )
-        was_up = self.board.seats[alias].link is Link.UP
-        self.board.report(alias, node.report, self.now)
+        was_up = self.scheduler.nodes[alias].link is Link.UP
+        self.scheduler.report(alias, node.report, self.now)
         if not was_up:
-            self.board.set_ready(alias)
+            self.scheduler.set_ready(alias)
         node.phase = "idle"
 
     def run_to_the_end(self, aliases):
@@ -123,9 +186,11 @@ class World:
             for alias in aliases:
                 for kind in ("send", "apply", "reply", "start", "finish", "wait"):
                     self.step(kind, alias)
-            if self.board.is_done and all(self.board.seats[alias].link is Link.UP for alias in aliases):
+            if self.scheduler.is_done and all(
+                self.scheduler.nodes[alias].link is Link.UP for alias in aliases
+            ):
                 return
-        raise AssertionError(f"stuck with {self.board.custody.owner}")
+        raise AssertionError(f"stuck with {self.scheduler.transfers.owner}")
 
 
 def worlds(test):
@@ -139,7 +204,7 @@ def worlds(test):
 
 def shake(world, seed, kinds):
     draw = random.Random(seed)
-    # Unequal paces, so that some nodes fall behind and others go idle.
+    # The weights differ, so that some nodes fall behind and others go idle.
     weights = [draw.choice([1, 3, 10]) for _ in world.nodes]
     for _ in range(draw.randrange(600)):
         world.step(draw.choice(kinds), draw.choices(list(world.nodes), weights)[0])
@@ -152,7 +217,7 @@ def finish(world, aliases):
         assert not any(world.nodes[alias].cells() for alias in aliases)
     finally:
         for node in world.nodes.values():
-            node.journal.close()
+            node.close()
 
 
 @worlds

@@ -137,8 +137,8 @@ def test_expand_gets_the_mapping_and_prints_only_through_say(capfd):
 
 def test_a_result_file_lies_in_out():
     plain, named = sweeps({"command": "x"}, {"command": "x", "result_file": "{out}/m/r.json"})
-    assert "result_file" not in plain.recipe and not plain.recipe["needs_out"]
-    assert (named.recipe["result_file"], named.recipe["needs_out"]) == ("m/r.json", True)
+    assert "result_file" not in plain.settings and not plain.settings["needs_out"]
+    assert (named.settings["result_file"], named.settings["needs_out"]) == ("m/r.json", True)
     for wrong in ("/r.json", "../r.json", ".", "{name}.json"):
         with pytest.raises(InputError, match=r"result_file: .*\{out\}"):
             sweeps({"command": "x", "result_file": wrong})

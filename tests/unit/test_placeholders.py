@@ -117,9 +117,9 @@ def run_cells(**keys):
     """What each cell prints, started from no more than a pool is sent."""
     file, printed = read_sweep(**keys), []
     for cell in file.cells:
-        values = {"python": sys.executable} | {name: cell.value(name) for name in file.recipe["names"]}
-        env = {name: fill_text(parts, values) for name, parts in file.recipe["env"].items()}
-        argv = fill_command(file.recipe["command"], values)
+        values = {"python": sys.executable} | {name: cell.value(name) for name in file.settings["names"]}
+        env = {name: fill_text(parts, values) for name, parts in file.settings["env"].items()}
+        argv = fill_command(file.settings["command"], values)
         printed.append(subprocess.check_output(argv, env={"PATH": "/usr/bin:/bin"} | env, text=True))
     return printed
 
@@ -176,7 +176,7 @@ def test_an_unquoted_field_in_a_yaml_list_is_a_placeholder(tmp_path):
         "command:\n- x\n- {opt.lr}\n- {a:.3f}\n- {a?--a}\nparams: {opt: {lr: 1}, a: 2}"
     )
     (file,) = read_sweep_files([Value(str(tmp_path / "s.yaml"), "test")], Inventory(None))
-    assert [file.cells[0].value(name) for name in file.recipe["names"]] == ["2.000", "--a=2", "1"]
+    assert [file.cells[0].value(name) for name in file.settings["names"]] == ["2.000", "--a=2", "1"]
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_fields_change_neither_seeds_nor_default_names():
         read_sweep(command=text, grid={"lr": [0.5, 2]}) for text in ("x", "x {lr:.2f} {cell:02d}")
     )
     assert derived.cells == plain.cells and plain.cells[0].name == "sweep_lr=0.5"
-    assert "cell" in derived.recipe["names"]
+    assert "cell" in derived.settings["names"]
 
 
 def test_a_gangs_values_are_worked_out_for_the_node():

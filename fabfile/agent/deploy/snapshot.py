@@ -41,14 +41,6 @@ def unpack_sent(session: Session, folder: str, outputs: list[str]) -> None:
         complete(folder, outputs, session.workdir, synced)
 
 
-def make(
-    session: Session, folder: str, digest: str | None, outputs: list[str], sent: bool = False
-) -> bool:  # UNTYPED
-    if sent:
-        unpack_sent(session, folder=folder, outputs=outputs)
-    return sent or copy_synced(session, folder=folder, digest=digest, outputs=outputs)
-
-
 def unpack_into(folder: str, archive: Iterator[bytes]) -> None:
     from .archive import unpack_stream
 

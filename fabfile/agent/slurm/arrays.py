@@ -7,13 +7,16 @@ array has its journal in tasks/NAME-K/.
 from __future__ import annotations
 
 import os
-import re
 import shutil
-from typing import Any
 
 from ...common.command import quote
 from ...common.errors import RefusedError
 from ...common.files import list_folder, read_json, read_tail, write_json
+from ...protocol.request import handles
+from ...protocol.slurm.arrays import ArrayRecord, Deliver, GetLastLine, ListArrays, SubmitArray
+from ...protocol.slurm.commands import submitted_job
+from ...protocol.sweep.delivery import KnownOutputs
+from ...protocol.sweep.journal import Cursor, QueuedCell, RoundRequest, round_on_node
 from ..programs import PACKAGE, PACKAGE_FOLDER, program
 from ..session import Session
 from ..sweep.batch import write_batch
@@ -32,55 +35,61 @@ exit 1
 """
 
 
+@handles(SubmitArray)
 def submit(
-    session: Session, folder: str, settings: dict[str, Any], tasks: list[list[list[Any]]], options: list[str]
+    session: Session,
+    folder: str,
+    settings: RoundRequest,
+    cores: int,
+    python: str,
+    tasks: list[list[QueuedCell]],
+    options: list[str],
 ) -> None:
-    """Submitting and recording are one request, so a controller that dies cannot come between them."""
     folder = os.path.join(session.state, folder)
     name = os.urandom(4).hex()
-    settings = {**settings, "code": os.path.join(session.state, settings["code"]), "env": session.env}
-    for number, tickets in enumerate(tasks):
-        write_batch(f"{folder}/tasks/{name}-{number}", settings, tickets)
+    whole = round_on_node(settings, session.state, cores, session.env, {"python": python})
+    for number, task in enumerate(tasks):
+        write_batch(f"{folder}/tasks/{name}-{number}", whole, task)
     # A copy of this agent, since the compute nodes may not see the home folder.
     runner = f"{folder}/arrays/{name}"
     shutil.copytree(PACKAGE_FOLDER, f"{runner}/{PACKAGE}")
-    python, *arguments = program("sweep.batch", home=runner)
+    own_python, *arguments = program("sweep.batch", home=runner)
     script = _SCRIPT.format(
-        pythons=" ".join(map(quote, [settings["values"]["python"], python, "python3"])),
+        pythons=" ".join(map(quote, [python, own_python, "python3"])),
         arguments=" ".join(map(quote, arguments)),
         tasks=quote(f"{folder}/tasks/{name}-"),
     )
     argv = ["sbatch", *options, f"--chdir={runner}", "--output=%a.out", "--error=%a.out", "--parsable"]
-    done = commands.run(session, argv, script, patience=300)
-    jobs = re.findall(r"^(\d+)(?:;\S+)?$", done["stdout"], re.M) if done and not done["status"] else []
-    if not jobs:
-        raise RefusedError(
-            (done["stderr"] or done["stdout"]).strip() if done else "sbatch is not on the PATH"
-        )
-    cells = [[ticket[0] for ticket in tickets] for tickets in tasks]
-    write_json(runner + ".json", {"name": name, "round": settings["round"], "job": jobs[-1], "tasks": cells})
+    done = commands.run(session, argv, script, timeout=300)
+    if done is None:
+        raise RefusedError("sbatch is not on the PATH")
+    if done["status"] or not (job := submitted_job(done["stdout"])):
+        raise RefusedError((done["stderr"] or done["stdout"]).strip())
+    cells = [[queued[0] for queued in task] for task in tasks]
+    write_json(runner + ".json", ArrayRecord(name=name, round=settings["round"], job=job, tasks=cells))
 
 
-def submitted(session: Session, folder: str) -> list[dict[str, Any]]:
+@handles(ListArrays)
+def submitted(session: Session, folder: str) -> list[ArrayRecord]:
     arrays = os.path.join(session.state, folder, "arrays")
     return [read_json(f"{arrays}/{name}") for name in list_folder(arrays) if name.endswith(".json")]
 
 
-def last_words(session: Session, folder: str, name: str, task: int) -> str:
-    """What Slurm or the runner printed last in a task."""
+@handles(GetLastLine)
+def last_line(session: Session, folder: str, name: str, task: int) -> str:
     output = read_tail(os.path.join(session.state, folder, "arrays", name, f"{task}.out"), 1000)
     return "".join(output.decode(errors="replace").strip().splitlines()[-1:])
 
 
+@handles(Deliver)
 def deliver(
-    session: Session, folder: str, cursors: dict[str, list[int]], outputs: dict[str, str] | None, last: bool
+    session: Session, folder: str, cursors: dict[str, Cursor], outputs: KnownOutputs | None, last: bool
 ) -> None:
-    """`outputs` are those known so far, and need to be given only once."""
     folder = os.path.join(session.state, folder)
     known = session.kept.setdefault("outputs", outputs)
     news = []
     for name, path in journals_in(folder).items():
-        # Opened, not just looked at: only that makes NFS fetch what another machine wrote.
+        # NFS fetches what another machine wrote only when the file is opened, so stat is not enough.
         with open(os.path.join(path, FILE_NAME), "rb") as file:
             start, end = checked_offset(file.fileno(), cursors.get(name)), os.fstat(file.fileno()).st_size
         news += [(name, path, start, end)] if end > start else []

@@ -196,13 +196,17 @@ class _Trial:
         self._accepted, self._unsent = True, []
 
     def _jobs(self) -> list[dict[str, Any]]:
-        return [] if self._as_step else list(commands.jobs(self._session, self._name).get("jobs", []))
+        return (
+            []
+            if self._as_step
+            else [dict(job) for job in commands.jobs(self._session, name=self._name)["jobs"]]
+        )
 
     def _active_ids(self) -> list[str]:
         return [job["id"] for job in self._jobs() if job["state"] in _ACTIVE]
 
     def _cancel(self, words: list[str]) -> None:
-        commands.run(self._session, ["scancel", "--quiet", *words], patience=_ENDING_SECONDS)
+        commands.run(self._session, ["scancel", "--quiet", *words], timeout=_ENDING_SECONDS)
 
     def _end(self, srun: subprocess.Popen[bytes]) -> bool:
         """Whether the job has left its nodes. A step is cancelled alone, since its job is the caller's."""

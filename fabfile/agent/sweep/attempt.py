@@ -10,11 +10,11 @@ import resource
 import signal
 import sys
 import time
-from typing import Any
 
-from ...common import processes
-from ...common.files import free_bytes, remove_file, remove_tree
+from ...common import children, processes
+from ...common.files import flush, free_bytes, remove_file, remove_tree
 from ...common.wire import write_all
+from ...protocol.sweep.journal import AttemptDetails, Status
 
 MAX_RESULT_BYTES = 4 * 2**20
 DISK_FULL = "the node's disk is full"
@@ -42,7 +42,7 @@ class LastLine:
         if len(self._partial) <= MAX_RESULT_BYTES:
             self._partial += rest
 
-    def fields(self) -> dict[str, str]:
+    def details(self) -> AttemptDetails:
         line = self._partial.strip() or self._complete.strip()
         if not line or line[0] not in _JSON_STARTS:
             return {}
@@ -60,8 +60,8 @@ class Attempt:
         self._has_out = False
         self._stdout = self._log = -1
         self._last_line = LastLine()
-        self._fields: dict[str, Any] = {}
-        self._status: str | None = None
+        self._details: AttemptDetails = {}
+        self._status: Status | None = None
         self._disk_full = False
         self._ending: processes.Ending | None = None
         self._began = time.monotonic()
@@ -80,7 +80,7 @@ class Attempt:
                 self.pipes.append(reading)
                 writing_ends.append(writing)
             self._stdout = self.pipes[0]
-            self.pid = processes.spawn(argv, env, cwd, *writing_ends)
+            self.pid = children.spawn(argv, env, cwd, *writing_ends, on_exit=self._on_exit).pid
         except OSError as error:
             self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             self._write_log(f"fabfleet: cannot start it: {error.strerror}: {error.filename}\n".encode())
@@ -108,23 +108,24 @@ class Attempt:
             write_all(self._log, data)
         except OSError as error:
             self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            self._fields["note"] = f"its log is incomplete: {error.strerror}"
+            self._details["note"] = f"its log is incomplete: {error.strerror}"
 
-    def exited(self, status: int, usage: resource.struct_rusage) -> None:
-        self._note_exit(processes.exit_code(status))
+    def _on_exit(self, child: children.Child) -> None:
+        assert child.code is not None
+        self._note_exit(child.code)
         # A child's peak starts at its parent's, so one at or below ours says nothing about the cell.
-        if usage.ru_maxrss > 1.02 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
-            self._fields["max_rss_mb"] = round(usage.ru_maxrss * _RSS_UNIT / 1e6, 1)
+        if child.max_rss > 1.02 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+            self._details["max_rss_mb"] = round(child.max_rss * _RSS_UNIT / 1e6, 1)
 
     def _note_exit(self, code: int) -> None:
         self._exited = time.monotonic()
-        self._fields.update(exit_code=code, wall_s=round(self._exited - self._began, 4))
+        self._details.update({"exit_code": code, "wall_s": round(self._exited - self._began, 4)})
         if not self._ending:
             self.due = self._exited + 0.5
 
-    def abort(self, status: str) -> None:
+    def abort(self, status: Status) -> None:
         """Ends it, unless it has ended of its own accord."""
-        if self._status is None and self._fields.get("exit_code", _SHUTDOWN_CODES[0]) in _SHUTDOWN_CODES:
+        if self._status is None and self._details.get("exit_code", _SHUTDOWN_CODES[0]) in _SHUTDOWN_CODES:
             self._status = status
             self._end_family()
 
@@ -140,8 +141,8 @@ class Attempt:
                 self.abort("timeout")
         elif not self._ending:
             # A killed cell waits a moment, since a shutdown's or a scheduler's signal may reach us next.
-            quiet = not self.pipes and self._fields["exit_code"] not in _SHUTDOWN_CODES
-            if quiet and self._fields["wall_s"] < _LONG and not _group_exists(self.pid):
+            quiet = not self.pipes and self._details["exit_code"] not in _SHUTDOWN_CODES
+            if quiet and self._details["wall_s"] < _LONG and not _group_exists(self.pid):
                 return True
             if quiet or now >= self.due:
                 self._end_family()
@@ -150,8 +151,8 @@ class Attempt:
         self.due = now + 0.05
         return self._ending.is_over() and (has_exited or not processes.family([self.pid], None))
 
-    def conclude(self) -> tuple[str, dict[str, Any]]:
-        """Its status, and the other fields of its record."""
+    def conclude(self) -> tuple[Status, AttemptDetails]:
+        """Its status, and the details of its record."""
         for pipe in list(self.pipes):
             os.set_blocking(pipe, False)
             with contextlib.suppress(BlockingIOError):
@@ -160,24 +161,24 @@ class Attempt:
                         break
         for fd in (*self.pipes, *([self._log] if self._log >= 0 else [])):
             os.close(fd)
-        fields = {**self._last_line.fields(), **self._fields}
-        status = self._status or ("ok" if fields.get("exit_code") == 0 else "failed")
+        details: AttemptDetails = {**self._last_line.details(), **self._details}
+        status: Status = self._status or ("ok" if details.get("exit_code") == 0 else "failed")
         if status == "failed" and (self._disk_full or free_bytes(self._path) < DISK_FULL_BELOW):
             remove_tree(self._path)
             remove_file(self._path + ".log")
-            return "lost", {**fields, "note": DISK_FULL, "files": False}
-        if fields.get("wall_s", 0) >= _LONG:
+            return "lost", {**details, "note": DISK_FULL, "files": False}
+        if details.get("wall_s", 0) >= _LONG:
             self._flush()
-        return status, {**fields, "files": self._has_out or self._log >= 0}
+        return status, {**details, "files": self._has_out or self._log >= 0}
 
     def _flush(self) -> None:
-        """So that after a power cut no record speaks of files that never reached the disk."""
+        """After a power cut, no record may speak of files that never reached the disk."""
         paths = [os.path.join(folder, name) for folder, _, names in os.walk(self._path) for name in names]
         for path in [*paths[:1000], self._path + ".log"]:
             with contextlib.suppress(OSError):
                 fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
                 try:
-                    os.fsync(fd)
+                    flush(fd)
                 finally:
                     os.close(fd)
 

@@ -16,10 +16,24 @@ from typing import Any
 
 from ...common.files import read_chunks, remove_tree
 from ...common.wire import Wire
-from ...protocol.sweep.dask_worker import NODE_VARIABLE
+from ...protocol.request import HANDLERS, Envelope, handles
+from ...protocol.sweep.dask_worker import (
+    NODE_VARIABLE,
+    BeginDelivery,
+    FinishedTask,
+    Leave,
+    LiveAttempts,
+    OwnNode,
+    Peek,
+    Pull,
+    RoundBundle,
+)
+from ...protocol.sweep.delivery import KnownOutputs
+from ...protocol.sweep.journal import RoundSettings
 from ..deploy.snapshot import complete, unpack_into
 from ..programs import program
 from ..reservations import Reservations
+from ..session import core_count
 from .batch import write_batch
 from .delivery import send_attempts, send_outputs
 from .journal import FILE_NAME, attempt_path
@@ -29,38 +43,53 @@ LIVE_LOG_BYTES = 2**13
 _MOST_A_PULL = 2**22
 
 
-class _Site:
+class _Workspace:
+    """What one controller keeps on one worker."""
+
     def __init__(self, worker: Any, key: str, archive: bytes, outputs: list[str]) -> None:
-        self.own_node: dict[str, Any] = json.loads(os.environ.get(NODE_VARIABLE, "{}"))
+        self.own_node: OwnNode | None = json.loads(os.environ.get(NODE_VARIABLE, "null"))
         self.folder = os.path.join(worker.local_directory, key)
         self.code = os.path.join(self.folder, f"code-{os.urandom(4).hex()}")
         unpack_into(self.code, iter([archive]))
-        complete(self.code, outputs, self.own_node.get("workdir"), set())
+        complete(self.code, outputs, self.own_node["workdir"] if self.own_node else None, set())
         self.running: set[str] = set()
-        self.outputs: dict[str, str] = {}
+        self.outputs: KnownOutputs = {}
         self.outbox: queue.Queue[bytes | BaseException] = queue.Queue()
 
 
-_sites: dict[tuple[str, str], _Site] = {}
+_workspaces: dict[tuple[str, str], _Workspace] = {}
 _unpacking = threading.Lock()
 
 
-def run_cell(worker: Any, key: str, task: str, bundle: dict[str, Any], ticket: str) -> tuple[str, str, str]:
-    """Returns this worker's address and name, and the folder to ask it for."""
+def answer(worker: Any, request: Envelope) -> Any:
+    return HANDLERS[request["op"]](worker, **request["args"])
+
+
+def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell: str) -> FinishedTask:
+    given = bundle["settings"]
     with _unpacking:
-        if (worker.address, key) not in _sites:
-            _sites[worker.address, key] = _Site(worker, key, bundle["archive"], bundle["outputs"])
-    site = _sites[worker.address, key]
+        if (worker.address, key) not in _workspaces:
+            _workspaces[worker.address, key] = _Workspace(worker, key, bundle["archive"], given["outputs"])
+    workspace = _workspaces[worker.address, key]
     name = str(worker.name).rpartition("://")[2]
-    folder = os.path.join(site.folder, "tasks", os.urandom(8).hex())
-    size = {"slots": worker.state.nthreads, "gpus": site.own_node.get("gpus", [])}
-    settings = {**bundle["settings"], **size, "code": site.code, "values": {"python": sys.executable}}
-    write_batch(folder, settings, [json.loads(ticket)])
-    # On our own nodes the usual ledger is used, so that other runs there share the slots.
-    ledger = "" if site.own_node else site.folder
-    argv = program("sweep.batch", folder, name, ledger)
-    site.running.add(folder)
+    folder = os.path.join(workspace.folder, "tasks", os.urandom(8).hex())
+    settings = RoundSettings(
+        round=given["round"],
+        configs=given["configs"],
+        env=given["env"],
+        code=workspace.code,
+        cores=core_count(),
+        slots=worker.state.nthreads,
+        gpus=workspace.own_node["gpus"] if workspace.own_node else [],
+        values={"python": sys.executable},
+    )
+    write_batch(folder, settings, [json.loads(queued_cell)])
+    # On our own nodes the usual reservations are used, so that other runs there share the slots.
+    reservations = "" if workspace.own_node else workspace.folder
+    argv = program("sweep.batch", folder, name, reservations)
+    workspace.running.add(folder)
     try:
+        # common/children.py changes the current folder, which a thread inside Dask's process must not do.
         with subprocess.Popen(
             argv, stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
         ) as pool:
@@ -72,24 +101,25 @@ def run_cell(worker: Any, key: str, task: str, bundle: dict[str, Any], ticket: s
             pool.stdin.close()
             complaint = pool.stderr.read().decode(errors="replace").strip()
     finally:
-        site.running.discard(folder)
+        workspace.running.discard(folder)
     if pool.returncode:
-        Reservations(name, ledger).reap()
+        Reservations(name, reservations).reap()
         raise RuntimeError(f"the runner on {name} ended with status {pool.returncode}. {complaint[-300:]}")
     return worker.address, name, folder
 
 
+@handles(BeginDelivery)
 def begin_delivery(worker: Any, key: str, folders: list[str]) -> bool:
     """A thread fills a short queue, so that files of any size pass without filling memory."""
-    site = _sites.get((worker.address, key))
-    if site is None or not all(map(os.path.isdir, folders)):
+    workspace = _workspaces.get((worker.address, key))
+    if workspace is None or not all(map(os.path.isdir, folders)):
         return False
-    outbox = site.outbox = queue.Queue(maxsize=32)
+    outbox = workspace.outbox = queue.Queue(maxsize=32)
 
     def send() -> None:
         try:
             wire = Wire(bytes, lambda data: outbox.put(data, timeout=600))
-            send_outputs(wire, site.folder, site.outputs)
+            send_outputs(wire, workspace.folder, workspace.outputs)
             for folder in folders:
                 with open(os.path.join(folder, FILE_NAME), "rb") as file:
                     send_attempts(wire, None, folder, file.fileno(), 0, os.fstat(file.fileno()).st_size)
@@ -104,9 +134,10 @@ def begin_delivery(worker: Any, key: str, folders: list[str]) -> bool:
     return True
 
 
+@handles(Pull)
 def pull(worker: Any, key: str) -> bytes:
     """It runs on the worker's event loop, so it waits only briefly, and may return nothing."""
-    outbox, data = _sites[worker.address, key].outbox, b""
+    outbox, data = _workspaces[worker.address, key].outbox, b""
     try:
         while len(data) < _MOST_A_PULL:
             chunk = outbox.get(block=not data, timeout=0.2)
@@ -118,28 +149,30 @@ def pull(worker: Any, key: str) -> bytes:
     return data
 
 
-def peek(worker: Any, key: str) -> dict[str, list[Any]]:
-    """By running attempt: its cell, its log's size, and the end of that log."""
-    site, found = _sites.get((worker.address, key)), {}
-    for folder in list(site.running) if site else ():
+@handles(Peek)
+def peek(worker: Any, key: str) -> LiveAttempts:
+    workspace = _workspaces.get((worker.address, key))
+    found: LiveAttempts = {}
+    for folder in list(workspace.running) if workspace else ():
         try:
             events = [event for event, _ in attempt_events(folder, 0)]
-            if events and events[-1][0] == "start":
-                log = attempt_path(folder, events[-1][2]) + ".log"
+            last = events[-1] if events else None
+            if last and last[0] == "start":
+                log = attempt_path(folder, last[2]) + ".log"
                 size = os.path.getsize(log) if os.path.exists(log) else 0
                 start = max(0, size - LIVE_LOG_BYTES)
                 tail = next(read_chunks(log, start), b"")[: size - start] if size else b""
-                found[events[-1][2]] = [events[-1][1], size, tail.decode("latin-1")]
+                found[last[2]] = last[1], size, tail.decode("latin-1")
         except FileNotFoundError:  # it has just been handed over
             continue
     return found
 
 
+@handles(Leave)
 def leave(worker: Any, key: str) -> bool:
-    """Removes our files once no cell runs. Says whether it has."""
-    site = _sites.get((worker.address, key))
-    if site and site.running:
+    workspace = _workspaces.get((worker.address, key))
+    if workspace and workspace.running:
         return False
-    if site:
-        remove_tree(_sites.pop((worker.address, key)).folder)
+    if workspace:
+        remove_tree(_workspaces.pop((worker.address, key)).folder)
     return True

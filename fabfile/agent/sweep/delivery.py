@@ -1,10 +1,4 @@
-"""Sends finished attempts and output files to the controller. sweep/collector.py is the other end.
-
-["folder", path]   ["link", path, target]   ["file", path, mode], then its bytes, then no bytes
-["output", copy, path, signature]           the file just sent as "output" is one of `outputs`
-["bundle", {id: [[name, mode, size], ...]}] then their bytes in one frame: attempts with only a few small files
-["attempts", journal, records, cursor]      these attempts' files, under their ids, have all been sent
-"""
+"""Sends finished attempts and output files to the controller. sweep/receiver.py is the other end."""
 
 from __future__ import annotations
 
@@ -12,11 +6,11 @@ import json
 import os
 import stat
 import zlib
-from typing import Any
 
 from ...common.files import whole_lines
 from ...common.wire import CHUNK, Wire
-from ...protocol.sweep.delivery import LOG_NAME
+from ...protocol.sweep.delivery import LOG_NAME, BundleListing, DeliveryFrame, KnownOutputs
+from ...protocol.sweep.journal import AttemptRecord, Cursor
 from ..deploy.mirror import signature
 from ..deploy.snapshot import finished_copies, outputs_of
 from .journal import attempt_path
@@ -25,12 +19,16 @@ _BATCH = 500
 _SMALL_FILES, _SMALL_BYTES = 16, 2**14
 
 
-def cursor_at(fd: int, offset: int) -> list[int]:
+def _send(wire: Wire, frame: DeliveryFrame, *, flush: bool = False) -> None:
+    wire.send(frame, flush=flush)
+
+
+def cursor_at(fd: int, offset: int) -> Cursor:
     """A place in a journal, with a checksum that tells if a power cut has rewritten what came before."""
     return [offset, zlib.crc32(os.pread(fd, min(offset, 256), max(0, offset - 256)))]
 
 
-def checked_offset(fd: int, cursor: list[int] | None) -> int:
+def checked_offset(fd: int, cursor: Cursor | None) -> int:
     return cursor[0] if cursor and cursor_at(fd, cursor[0]) == cursor else 0
 
 
@@ -39,11 +37,11 @@ class _Bundle:
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
-        self._listing: dict[str, list[tuple[str, int, int]]] = {}
+        self._listing: BundleListing = {}
         self.data = bytearray()
 
     def add(self, attempt: str, paths: list[tuple[str, str]]) -> bool:
-        """Whether all are plain, small and readable. `paths` are names and where they are."""
+        """Adds the files if all are plain, small and readable. `paths` pairs each name with its path."""
         listing, contents = [], []
         try:
             for name, path in paths:
@@ -66,14 +64,14 @@ class _Bundle:
 
     def send(self) -> None:
         if self._listing:
-            self._wire.send(["bundle", self._listing], flush=False)
+            _send(self._wire, ("bundle", self._listing))
             self._wire.send_bytes(bytes(self.data), flush=False)
             self._listing, self.data = {}, bytearray()
 
 
 def send_attempts(wire: Wire, name: str | None, folder: str, fd: int, start: int, end: int) -> None:
-    """Those that ended between two offsets of the journal in `folder`. One without a name is read only once."""
-    records: list[dict[str, Any]] = []
+    """Sends the attempts that ended between two offsets. No cursor is kept for a journal without a name."""
+    records: list[AttemptRecord] = []
     at = start
     size = 0
     bundle = _Bundle(wire)
@@ -87,16 +85,16 @@ def send_attempts(wire: Wire, name: str | None, folder: str, fd: int, start: int
             size += len(line)
         if len(records) >= _BATCH or size + len(bundle.data) > CHUNK:
             bundle.send()
-            wire.send(["attempts", name, records, cursor_at(fd, at)])
+            _send(wire, ("attempts", name, records, cursor_at(fd, at)), flush=True)
             records, size = [], 0
     if at > start:
         bundle.send()
-        wire.send(["attempts", name, records, cursor_at(fd, at)], flush=False)
+        _send(wire, ("attempts", name, records, cursor_at(fd, at)))
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse(line: bytes) -> AttemptRecord | None:
     try:
-        record: dict[str, Any] = json.loads(line)[1]
+        record: AttemptRecord = json.loads(line)[1]
     except ValueError:
         return None
     return record
@@ -111,7 +109,7 @@ def _send_attempt(wire: Wire, bundle: _Bundle, folder: str, attempt: str) -> boo
     paths = [(LOG_NAME, path + ".log")] * has_log + [(entry.name, entry.path) for entry in entries]
     if len(paths) <= _SMALL_FILES and bundle.add(attempt, paths):
         return True
-    wire.send(["folder", attempt], flush=False)
+    _send(wire, ("folder", attempt))
     if has_log:
         _send_file(wire, path + ".log", f"{attempt}/{LOG_NAME}")
     _send_entries(wire, entries, attempt)
@@ -132,9 +130,9 @@ def _send_entries(wire: Wire, entries: list[os.DirEntry[str]], prefix: str) -> N
     for entry in entries:
         name = f"{prefix}/{entry.name}"
         if entry.is_symlink():
-            wire.send(["link", name, os.readlink(entry.path)], flush=False)
+            _send(wire, ("link", name, os.readlink(entry.path)))
         elif entry.is_dir():
-            wire.send(["folder", name], flush=False)
+            _send(wire, ("folder", name))
             _send_entries(wire, _entries(entry.path), name)
         elif entry.is_file():
             _send_file(wire, entry.path, name)
@@ -152,7 +150,7 @@ def _send_file(wire: Wire, path: str, name: str) -> bool:
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode):
             return False
-        wire.send(["file", name, info.st_mode & 0o777], flush=False)
+        _send(wire, ("file", name, info.st_mode & 0o777))
         left = info.st_size
         while left > 0 and (chunk := os.read(fd, min(CHUNK, left))):
             wire.send_bytes(chunk, flush=False)
@@ -163,7 +161,7 @@ def _send_file(wire: Wire, path: str, name: str) -> bool:
     return True
 
 
-def changed_outputs(run_folder: str, known: dict[str, str]) -> list[tuple[str, str, str]]:
+def changed_outputs(run_folder: str, known: KnownOutputs) -> list[tuple[str, str, str]]:
     """Copy, path and signature of each output that is not as `known` has it under "copy/path"."""
     return [
         (copy, path, current)
@@ -174,8 +172,8 @@ def changed_outputs(run_folder: str, known: dict[str, str]) -> list[tuple[str, s
     ]
 
 
-def send_outputs(wire: Wire, run_folder: str, known: dict[str, str]) -> None:
+def send_outputs(wire: Wire, run_folder: str, known: KnownOutputs) -> None:
     for copy, path, current in changed_outputs(run_folder, known):
         if _send_file(wire, f"{copy}/{path}", "output"):
-            wire.send(["output", os.path.basename(copy), path, current], flush=False)
+            _send(wire, ("output", os.path.basename(copy), path, current))
         known[f"{os.path.basename(copy)}/{path}"] = current

@@ -1,17 +1,7 @@
-"""A run's queue on one node. It is an append-only file of events, and its state is what they add up to.
+"""A run's queue on one node: an append-only file of events, and the state that they add up to.
 
-    ["format", 1]
-    ["round", {...}]            how to run this round's cells: commands, code folder, slots, environment
-    ["add", cell, round, cost, slots, gpus, config, values]     a ticket
-    ["hold", cells, until]      set aside while they are handed to another node; queued again at `until`
-    ["release", cells]
-    ["drop", cells]             removed unless they have started
-    ["cancel", cells]           removed, and ended if they have started
-    ["start", cell, attempt, time, slot]
-    ["end", {...}]              an attempt's record; with "again" the cell is queued once more
-    ["stop", round]             everything is cancelled, and that round takes no more tickets
-
-Writers hold the node's ledger lock. Readers need none.
+protocol/sweep/journal.py describes the events. Writers hold the lock of the node's reservations, and
+readers need no lock.
 """
 
 from __future__ import annotations
@@ -20,52 +10,56 @@ import heapq
 import json
 import os
 import time
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, cast
 
 from ...common.errors import RefusedError
 from ...common.files import append_whole, whole_lines
-from ...protocol.sweep.journal import MOST_LOSSES, encode
+from ...protocol.sweep.journal import (
+    FORMAT,
+    MOST_LOSSES,
+    AttemptDetails,
+    AttemptRecord,
+    Event,
+    FileSettings,
+    QueuedCell,
+    RoundSettings,
+    Start,
+    Status,
+    encode,
+    read_queued_cell,
+)
+from ...protocol.sweep.versions import POOL_VERSION
 
-FORMAT = 1
 FILE_NAME = "journal.jsonl"
 
 
-class QueuedCell(NamedTuple):
-    cell: int
-    round: int
-    cost: float
-    slots: int
-    gpus: int
-    config: int
-    values: dict[str, str]
-
-
 class Started(NamedTuple):
-    ticket_at: int
+    offset: int
+    """Where the journal has the cell."""
     attempt: str
     time: float
     slot: int
 
 
 class Journal:
-    """Tickets stay on disk, known by their offsets, so that a long queue takes little memory."""
+    """Queued cells stay on disk and are known by their offsets, so that a long queue takes little memory."""
 
     def __init__(self, folder: str, *, writable: bool = True) -> None:
         self.folder = folder
         flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
         self.fd = os.open(os.path.join(folder, FILE_NAME), flags, 0o600)
         self.end = 0
-        self.rounds: dict[int, dict[str, Any]] = {}
+        self.rounds: dict[int, RoundSettings] = {}
         self.stopped_round = 0
         self.queued: dict[int, int] = {}
         self.held: dict[int, tuple[int, float]] = {}
         self.running: dict[int, Started] = {}
         self.cancelled: set[int] = set()
-        self.setbacks: dict[tuple[int, bool], int] = {}
-        """By cell and whether they were losses, the attempts of its ticket that were followed by another."""
+        self.reruns: dict[tuple[int, bool], int] = {}
+        """How often a cell was queued again, counted apart for losses (True) and failures (False)."""
         self.touched: set[int] | None = None
-        """If set, gathers the cells that events name."""
+        """If it is set, it gathers the cells that events name."""
         self._heaps: dict[tuple[int, int], list[tuple[float, int, int]]] = {}
 
     def close(self) -> None:
@@ -75,31 +69,41 @@ class Journal:
     def has_work(self) -> bool:
         return bool(self.queued or self.held or self.running)
 
+    @property
+    def latest_round(self) -> RoundSettings:
+        return self.rounds[max(self.rounds)]
+
     def catch_up(self) -> None:
         for line in whole_lines(self.fd, self.end):
             try:
                 event = json.loads(line)
-            except ValueError:  # what a power cut left
+            except ValueError:  # a power cut left this line
                 event = None
-            if isinstance(event, list):
-                self._apply(event)
+            if event and isinstance(event, list):
+                self._apply(cast(Event, event))
             self.end += len(line) + 1
 
-    def append(self, events: list[list[Any]]) -> None:
+    def append(self, events: Sequence[Event]) -> None:
         """Catch up first, under the same lock. A torn last line is cut off."""
         if not events:
             return
         if not self.end:
-            events = [["format", FORMAT], *events]
+            events = [("format", FORMAT), *events]
         lines = [encode(event).encode() + b"\n" for event in events]
         append_whole(self.fd, b"".join(lines), self.end)
         for event, line in zip(events, lines):
             self._apply(event)
             self.end += len(line)
 
-    def ticket(self, offset: int) -> QueuedCell:
+    def cell_at(self, offset: int) -> QueuedCell:
         line, whole, _ = os.pread(self.fd, 1024, offset).partition(b"\n")
-        return QueuedCell(*json.loads(line if whole else next(whole_lines(self.fd, offset)))[1:])
+        event = json.loads(line if whole else next(whole_lines(self.fd, offset)))
+        return read_queued_cell((event[2] if event[0] == "since" else event)[1:])
+
+    def file_settings(self, queued: QueuedCell) -> FileSettings:
+        settings = self.rounds[queued.round]["configs"][queued.config]
+        assert settings, "a task has the settings of its own cells"
+        return settings
 
     def heads(self) -> list[tuple[float, int, int, int]]:
         """The costliest queued cell of each size, costliest first: minus its cost, its offset, slots, GPUs."""
@@ -112,88 +116,111 @@ class Journal:
         return sorted(heads)
 
     def lose_running(self, why: str) -> None:
-        """Records the attempts of a pool that is no more."""
-        self.append([["end", self.record(cell, "lost", note=why)] for cell in self.running])
+        """Records the attempts of a pool that has died."""
+        self.append([("end", self.record(cell, "lost", {"note": why})) for cell in self.running])
 
-    def record(self, cell: int, status: str, **fields: Any) -> dict[str, Any]:
+    def record(self, cell: int, status: Status, details: AttemptDetails) -> AttemptRecord:
         """How an attempt ended, and whether the cell runs again."""
         started = self.running[cell]
-        ticket = self.ticket(started.ticket_at)
+        queued = self.cell_at(started.offset)
         if status in ("failed", "timeout"):
-            retries = self.rounds[ticket.round]["configs"][ticket.config]["retries"]
-            again = self.setbacks.get((cell, False), 0) < retries
-        elif status == "lost" and self.setbacks.get((cell, True), 0) >= MOST_LOSSES:
+            again = self.reruns.get((cell, False), 0) < self.file_settings(queued)["retries"]
+        elif status == "lost" and self.reruns.get((cell, True), 0) >= MOST_LOSSES:
             status, again = "failed", False
         else:
             again = status != "ok"
-        which = {"cell": cell, "id": started.attempt, "round": ticket.round}
-        where = {"started": started.time, "slot": started.slot, "slots": ticket.slots}
-        # Under a scheduler only the task knows where it runs.
-        node = {"node": self.rounds[ticket.round]["node"]} if "node" in self.rounds[ticket.round] else {}
-        return {**which, "status": status, "again": again, **where, **node, **fields}
+        record: AttemptRecord = {
+            "cell": cell,
+            "id": started.attempt,
+            "round": queued.round,
+            "status": status,
+            "again": again,
+            "started": started.time,
+            "slot": started.slot,
+            "slots": queued.slots,
+            **details,
+        }
+        if node := self.rounds[queued.round].get("node"):
+            record["node"] = node
+        return record
 
-    def _apply(self, event: list[Any]) -> None:
-        kind = event[0]
+    def _apply(self, event: Event) -> None:
         cells: Iterable[int] = ()
-        if kind == "add":
+        if event[0] == "add":
             cells = [event[1]]
             self._forget(event[1])
-            self._queue(QueuedCell(*event[1:]), self.end)
-        elif kind == "start" and event[1] in self.queued:
-            cells = [event[1]]
-            self.running[event[1]] = Started(self.queued.pop(event[1]), *event[2:])
-        elif kind == "end":
+            self._queue(read_queued_cell(event[1:]), self.end)
+        elif event[0] == "start":
+            if event[1] in self.queued:
+                cells = [event[1]]
+                self.running[event[1]] = Started(self.queued.pop(event[1]), *event[2:5])
+        elif event[0] == "end":
             cells = [event[1]["cell"]]
             self._ended(event[1])
-        elif kind == "hold":
+        elif event[0] == "hold":
             cells = event[1]
             self.held.update(
                 {cell: (self.queued.pop(cell), event[2]) for cell in cells if cell in self.queued}
             )
-        elif kind == "release":
+        elif event[0] == "release":
             cells = event[1]
             for offset in [self.held.pop(cell)[0] for cell in cells if cell in self.held]:
-                self._queue(self.ticket(offset), offset)
-        elif kind in ("drop", "cancel", "stop"):
-            cells = [*self.queued, *self.held, *self.running] if kind == "stop" else event[1]
-            self.stopped_round = max(self.stopped_round, event[1] if kind == "stop" else 0)
-            self.cancelled.update(cell for cell in cells if kind != "drop" and cell in self.running)
-            for cell in cells:
-                self._forget(cell)
-        elif kind == "round":
+                self._queue(self.cell_at(offset), offset)
+        elif event[0] == "drop":
+            if len(event) == 2 or event[2] > POOL_VERSION:
+                cells = event[1]
+                for cell in cells:
+                    self._forget(cell)
+        elif event[0] == "cancel":
+            cells = event[1]
+            self._cancel(cells)
+        elif event[0] == "stop":
+            cells = [*self.queued, *self.held, *self.running]
+            self.stopped_round = max(self.stopped_round, event[1])
+            self._cancel(cells)
+        elif event[0] == "round":
             self.rounds[event[1]["round"]] = event[1]
-        elif kind == "format" and event[1] > FORMAT:
+        elif event[0] == "since":
+            if event[1] <= POOL_VERSION:
+                self._apply(event[2])
+        elif event[0] == "format" and event[1] > FORMAT:
             raise RefusedError("this run's journal was written by a newer fabfleet. Upgrade this one.")
         if self.touched is not None:
             self.touched.update(cells)
 
-    def _queue(self, ticket: QueuedCell, offset: int) -> None:
-        self.queued[ticket.cell] = offset
-        heap = self._heaps.setdefault((ticket.slots, ticket.gpus), [])
-        heapq.heappush(heap, (-ticket.cost, offset, ticket.cell))
+    def _queue(self, queued: QueuedCell, offset: int) -> None:
+        self.queued[queued.cell] = offset
+        heap = self._heaps.setdefault((queued.slots, queued.gpus), [])
+        heapq.heappush(heap, (-queued.cost, offset, queued.cell))
+
+    def _cancel(self, cells: Iterable[int]) -> None:
+        for cell in cells:
+            if cell in self.running:
+                self.cancelled.add(cell)
+            self._forget(cell)
 
     def _forget(self, cell: int) -> None:
         self.queued.pop(cell, None)
         self.held.pop(cell, None)
-        if self.setbacks and cell not in self.running:
-            self.setbacks.pop((cell, False), None)
-            self.setbacks.pop((cell, True), None)
+        if self.reruns and cell not in self.running:
+            self.reruns.pop((cell, False), None)
+            self.reruns.pop((cell, True), None)
 
-    def _ended(self, record: dict[str, Any]) -> None:
+    def _ended(self, record: AttemptRecord) -> None:
         cell = record["cell"]
         started = self.running.pop(cell, None)
         if started and record["again"] and cell not in self.cancelled:
             if record["status"] != "stopped":
                 key = cell, record["status"] == "lost"
-                self.setbacks[key] = self.setbacks.get(key, 0) + 1
-            self._queue(self.ticket(started.ticket_at), started.ticket_at)
+                self.reruns[key] = self.reruns.get(key, 0) + 1
+            self._queue(self.cell_at(started.offset), started.offset)
         self.cancelled.discard(cell)
 
 
-def new_start(cell: int, slot: int) -> list[Any]:
-    return ["start", cell, f"{cell}-{os.urandom(4).hex()}", round(time.time(), 4), slot]
+def new_start(cell: int, slot: int) -> Start:
+    return "start", cell, f"{cell}-{os.urandom(4).hex()}", round(time.time(), 4), slot
 
 
 def attempt_path(folder: str, attempt: str) -> str:
-    """Its `{out}`. Its log is the same with `.log` added."""
+    """The attempt's `{out}`. Its log has the same path with `.log` added."""
     return f"{folder}/attempts/{attempt}"

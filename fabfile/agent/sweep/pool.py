@@ -8,21 +8,28 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from ...common import processes
+from ...common import children, processes
 from ...common.command import fill_command, fill_text
 from ...common.files import free_bytes, remove_file, write_json
-from ...scheduling.allocate import Allocation, grant
+from ...protocol.sweep.journal import Event, QueuedCell
+from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
+from ...scheduling.allocate import Allocation, allocate
 from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
 from ..reservations import Reservation, Reservations, wake
 from .attempt import DISK_FULL, Attempt
-from .journal import Journal, QueuedCell, attempt_path, new_start
+from .journal import Journal, attempt_path, new_start
 
-BALLAST = "ballast"
-"""A file to delete when the disk is full, so that the last records can still be written."""
-BALLAST_BYTES = 2**18
+RESERVE_FILE = "ballast"
+"""It is deleted when the disk is full, so that the last records can still be written."""
+RESERVE_BYTES = 2**18
 ROOM_TO_START = 2**20
+POOL_DIED = "its pool was killed, or the node restarted"
+
+Entry = dict[str, Any]
+"""What agent/reservations.py knows of a pool or a gang."""
 
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -30,31 +37,39 @@ _THREAD_VARIABLES = (
 )
 
 
-def append_with_ballast(journal: Journal, events: list[list[Any]]) -> None:
+def version_of(pool: Entry) -> int:
+    version: int = pool.get("version", FIRST_POOL_VERSION)
+    return version
+
+
+def append_using_reserve(journal: Journal, events: Sequence[Event]) -> None:
     try:
         journal.append(events)
     except OSError:
-        remove_file(os.path.join(journal.folder, BALLAST))
+        remove_file(os.path.join(journal.folder, RESERVE_FILE))
         journal.append(events)
 
 
 class Pool:
-    def __init__(self, folder: str, ledger: Reservations, mark: str, lifeline: int | None = None) -> None:
-        """It stops, as on SIGTERM, when `lifeline` closes."""
+    def __init__(
+        self, folder: str, reservations: Reservations, mark: str, parent_pipe: int | None = None
+    ) -> None:
+        """It stops, as on SIGTERM, when `parent_pipe` closes."""
         self._journal = Journal(folder)
-        self._ledger = ledger
+        self._reservations = reservations
         self._mark = mark
-        self._lifeline = lifeline
+        self._parent_pipe = parent_pipe
         self._attempts: dict[int, Attempt] = {}
         self._held: dict[int, dict[str, Any]] = {}
         self._pipes: dict[int, Attempt] = {}
-        self._unrecorded: list[list[Any]] = []
-        self._wish: list[Any] | None = None
+        self._unrecorded: list[Event] = []
+        self._request: list[Any] | None = None
+        """Since when the next cell has waited, and its slots and GPUs. Entries keep it under the key "wish"."""
         self._inherited = dict(os.environ)
         self._stopping = self._disk_full = False
         self._poller = select.poll()
         self._signals = processes.wake_on(signal.SIGTERM, signal.SIGINT, handler=self._on_signal)
-        for fd in (self._signals, lifeline):
+        for fd in (self._signals, parent_pipe):
             if fd is not None:
                 self._poller.register(fd, select.POLLIN)
 
@@ -65,35 +80,62 @@ class Pool:
         processes.supervise()
         folder = self._journal.folder
         heartbeat = os.path.join(folder, HEARTBEAT)
-        with self._ledger.locked():
-            entry = Reservation(self._ledger, self._mark, os.getpid(), "pool", folder=folder)
+        with self._reservations.locked():
+            entry = Reservation(
+                self._reservations, self._mark, os.getpid(), "pool", folder=folder, version=POOL_VERSION
+            )
+        if not self._take_over(entry):
+            with self._reservations.locked():
+                entry.remove()
+            return
         write_json(heartbeat, entry.fields["owner"])
         next_beat = 0.0
         while True:
-            with self._ledger.locked():
+            with self._reservations.locked():
+                entry.beat()
                 if not self._turn(entry):
-                    # Under the lock, so that no ticket arrives between our last look and our leaving.
+                    # Under the lock, so that no cell is added between our last look and our exit.
                     processes.end_family([os.getpid()], self._mark)
                     remove_file(heartbeat)
                     entry.remove()
                     return
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + HEARTBEAT_SECONDS
-                self._ledger.touch()
+                self._reservations.touch()
                 with contextlib.suppress(OSError):
                     os.utime(heartbeat)
-            self._wait()
+            self._wait(1)
+
+    def _take_over(self, entry: Reservation) -> bool:
+        """Waits until no older pool is draining this journal. Returns False if this one is stopped meanwhile."""
+        journal = self._journal
+        while True:
+            with self._reservations.locked():
+                entry.beat()
+                others = self._reservations.entries(without=self._mark)
+                if not any(
+                    each.get("folder") == journal.folder and version_of(each) < POOL_VERSION
+                    for each in others
+                ):
+                    journal.catch_up()
+                    with contextlib.suppress(OSError):
+                        journal.lose_running(POOL_DIED)
+                    return True
+            if self._stopping:
+                return False
+            self._wait(0.2)
 
     def _turn(self, entry: Reservation) -> bool:
         """Records what has ended and starts what may start. Says whether to go on."""
         journal = self._journal
         journal.catch_up()
-        others = self._ledger.entries(without=self._mark)
+        others = self._reservations.entries(without=self._mark)
         self._disk_full = self._disk_full and free_bytes(journal.folder) < ROOM_TO_START
         now = time.time()
         expired = [cell for cell, (_, until) in journal.held.items() if until <= now]
+        releases: list[Event] = [("release", expired)] if expired else []
         try:
-            append_with_ballast(journal, self._unrecorded + ([["release", expired]] if expired else []))
+            append_using_reserve(journal, self._unrecorded + releases)
             self._unrecorded = []
             while not self._stopping and not self._disk_full and self._start_next(others):
                 pass
@@ -103,11 +145,11 @@ class Pool:
             if self._stopping or cell in journal.cancelled:
                 attempt.abort("stopped")
         halted = self._stopping or self._disk_full
-        self._wish = None if halted else self._wish
+        self._request = None if halted else self._request
         held = list(self._held.values())
-        if (held, self._wish) != (entry.fields["held"], entry.fields.get("wish")):
+        if (held, self._request) != (entry.fields["held"], entry.fields.get("wish")):
             with contextlib.suppress(OSError):
-                entry.update(held=held, wish=self._wish)
+                entry.update(held=held, wish=self._request)
             for other in others:
                 if other.get("wish"):
                     wake(other)
@@ -115,52 +157,52 @@ class Pool:
         must_stay = bool(self._attempts) or (bool(self._unrecorded) and not self._stopping)
         return must_stay or (journal.has_work and not halted)
 
-    def _start_next(self, others: list[dict[str, Any]]) -> bool:
+    def _start_next(self, others: list[Entry]) -> bool:
         journal = self._journal
         heads = journal.heads()
         if not heads:
-            self._wish = None
+            self._request = None
             return False
-        since = self._wish[0] if self._wish else time.time()
-        wishes = [other["wish"] for other in others if other.get("wish")]
-        older = [(wish[1], wish[2]) for wish in sorted(wishes) if wish[0] < since]
+        since = self._request[0] if self._request else time.time()
+        requests = sorted(other["wish"] for other in others if other.get("wish"))
+        older = [(request[1], request[2]) for request in requests if request[0] < since]
         held = [*self._held.values(), *(holding for other in others for holding in other["held"])]
-        granted = grant(journal.rounds[max(journal.rounds)], held, older, [head[2:] for head in heads])
-        if not granted:
-            self._wish = [since, *heads[0][2:]]
+        allocation = allocate(journal.latest_round, held, older, [head[2:] for head in heads])
+        if not allocation:
+            self._request = [since, *heads[0][2:]]
             return False
-        if granted.choice == 0:
-            self._wish = None
-        ticket = journal.ticket(heads[granted.choice][1])
-        journal.append([new_start(ticket.cell, granted.slots[0])])
-        self._start(ticket, granted)
+        if allocation.choice == 0:
+            self._request = None
+        queued = journal.cell_at(heads[allocation.choice][1])
+        journal.append([new_start(queued.cell, allocation.slots[0])])
+        self._start(queued, allocation)
         return True
 
-    def _start(self, ticket: QueuedCell, granted: Allocation) -> None:
-        settings = self._journal.rounds[ticket.round]
-        config = settings["configs"][ticket.config]
-        name = self._journal.running[ticket.cell].attempt
+    def _start(self, queued: QueuedCell, allocation: Allocation) -> None:
+        settings = self._journal.rounds[queued.round]
+        config = self._journal.file_settings(queued)
+        name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
-        values = {**settings["values"], "out": path, "slot": str(granted.slots[0]), **ticket.values}
+        values = {**settings["values"], "out": path, "slot": str(allocation.slots[0]), **queued.values}
         env = {**self._inherited, **settings["env"], self._mark: name}
         env.update((variable, fill_text(parts, values)) for variable, parts in config["env"].items())
-        threads = max(1, settings["cores"] * ticket.slots // settings["slots"])
+        threads = max(1, settings["cores"] * queued.slots // settings["slots"])
         for variable in _THREAD_VARIABLES:
             env.setdefault(variable, env.get("OMP_NUM_THREADS", str(threads)).partition(",")[0])
-        if granted.gpus:
-            env.update(_gpu_variables(granted.gpus))
+        if allocation.gpus:
+            env.update(_gpu_variables(allocation.gpus))
         cwd = env["PWD"] = os.path.normpath(os.path.join(settings["code"], config["cwd"]))
-        attempt = self._attempts[ticket.cell] = Attempt(path, f"{self._mark}={name}", config["timeout"])
+        attempt = self._attempts[queued.cell] = Attempt(path, f"{self._mark}={name}", config["timeout"])
         attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
         process = processes.identify(attempt.pid) if attempt.pid else None
-        self._held[ticket.cell] = {"process": process, "slots": granted.slots, "gpus": granted.gpus}
+        self._held[queued.cell] = {"process": process, "slots": allocation.slots, "gpus": allocation.gpus}
         for pipe in attempt.pipes:
             self._pipes[pipe] = attempt
             self._poller.register(pipe, select.POLLIN)
 
-    def _wait(self) -> None:
-        """Copies output until a cell ends, somebody wakes us, or a second has passed."""
-        give_up = time.monotonic() + 1
+    def _wait(self, seconds: float) -> None:
+        """Copies output until a cell ends, somebody wakes us, or the time has passed."""
+        give_up = time.monotonic() + seconds
         woken = False
         while not woken and time.monotonic() < give_up:
             due = min([give_up, *(attempt.due for attempt in self._attempts.values())])
@@ -168,13 +210,13 @@ class Pool:
                 if fd == self._signals:
                     os.read(fd, 4096)
                     woken = True
-                elif fd == self._lifeline:
+                elif fd == self._parent_pipe:
                     self._poller.unregister(fd)
                     woken = self._stopping = True
                 elif not self._pipes[fd].read(fd):
                     self._forget_pipe(fd)
             if woken:
-                self._reap()
+                children.reap()
             now = time.monotonic()
             for cell, attempt in list(self._attempts.items()):
                 if self._stopping:
@@ -187,22 +229,15 @@ class Pool:
         del self._pipes[fd]
         self._poller.unregister(fd)
 
-    def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.wait4(-1, os.WNOHANG))[0]:
-                for attempt in self._attempts.values():
-                    if attempt.pid == ended[0]:
-                        attempt.exited(ended[1], ended[2])
-
     def _conclude(self, cell: int) -> None:
-        self._reap()
+        children.reap()
         attempt = self._attempts.pop(cell)
         del self._held[cell]
         for pipe in attempt.pipes:
             self._forget_pipe(pipe)
-        status, fields = attempt.conclude()
-        self._disk_full = self._disk_full or fields.get("note") == DISK_FULL
-        self._unrecorded.append(["end", self._journal.record(cell, status, **fields)])
+        status, details = attempt.conclude()
+        self._disk_full = self._disk_full or details.get("note") == DISK_FULL
+        self._unrecorded.append(("end", self._journal.record(cell, status, details)))
 
 
 def _gpu_variables(gpus: list[str]) -> dict[str, str]:

@@ -1,4 +1,9 @@
-"""The controller's dealings with one run's queue on this node."""
+"""Answers the controller's requests about one run's queue on this node.
+
+A pool that is too old for the round is drained through the journal. It is told to drop its waiting cells,
+and new events are hidden from it, so it exits when its running cells have ended. Today's pool is started
+at once and waits for that, so the handover needs no controller.
+"""
 
 from __future__ import annotations
 
@@ -6,53 +11,104 @@ import contextlib
 import os
 import signal
 import time
-from typing import Any
+from collections.abc import Sequence
 
-from ...common import processes
+from ...common import children, processes
 from ...common.errors import RefusedError, describe
 from ...common.files import free_bytes, read_tail, replace_file
+from ...protocol.request import handles
+from ...protocol.sweep.delivery import KnownOutputs
+from ...protocol.sweep.journal import (
+    Add,
+    Cursor,
+    Event,
+    Round,
+    RoundRequest,
+    read_queued_cell,
+    round_on_node,
+)
+from ...protocol.sweep.queue import (
+    Attach,
+    BeginRound,
+    Collect,
+    Exchange,
+    QueueOrders,
+    QueueReport,
+    Settle,
+    Stop,
+    WorkLeft,
+)
+from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION, pool_version_needed
 from ..deploy.mirror import make_state_folder
 from ..programs import program
-from ..reservations import Reservation, Reservations, busy_slots, wake
+from ..reservations import Reservation, Reservations, busy_slots, require_responsive, wake
 from ..session import Session, core_count
 from .attempt import DISK_FULL
 from .delivery import checked_offset, send_attempts, send_outputs
 from .journal import FILE_NAME, Journal
-from .pool import BALLAST, BALLAST_BYTES, ROOM_TO_START, append_with_ballast
+from .pool import (
+    POOL_DIED,
+    RESERVE_BYTES,
+    RESERVE_FILE,
+    ROOM_TO_START,
+    Entry,
+    append_using_reserve,
+    version_of,
+)
 
 HOLD_SECONDS = 30
-"""How long cells that are being handed over wait for a controller that may have died."""
+"""How long cells that are being moved wait for a controller that may have died."""
 _MOST_FALSE_STARTS = 5
 
 
 class RunQueue:
-    def __init__(
-        self, session: Session, folder: str, cursor: list[int] | None, outputs: dict[str, str]
-    ) -> None:
+    """Hold the lock of `reservations` to refresh it, to write its journal, or to start a pool."""
+
+    def __init__(self, session: Session, folder: str, cursor: Cursor | None, outputs: KnownOutputs) -> None:
         make_state_folder(session)
         os.makedirs(os.path.join(folder, "attempts"), exist_ok=True)
         self.session = session
-        self.ledger = Reservations(session.alias)
-        self.journal = Journal(folder)
-        self.journal.catch_up()
-        self.touched = self.journal.touched = {
-            *self.journal.queued,
-            *self.journal.held,
-            *self.journal.running,
-        }
-        self.delivered = checked_offset(self.journal.fd, cursor)
-        self.outputs = outputs
+        self.reservations = Reservations(session.alias)
+        self.journal = journal = Journal(folder)
+        journal.catch_up()
+        self.touched = journal.touched = {*journal.queued, *journal.held, *journal.running}
+        self.pools: list[Entry] = []
+        """This run's pools at the last `refresh`. There are two while one of them drains."""
+        self.other_runs: list[Entry] = []
         self.false_starts = 0
+        self._delivered = checked_offset(journal.fd, cursor)
+        self._outputs = outputs
 
-    def look(self) -> tuple[dict[str, Any] | None, list[dict[str, Any]]]:
-        """Our pool's entry and the others', under the lock. What a dead pool was running is queued again."""
-        entries = self.ledger.entries()
+    def refresh(self) -> None:
+        """Reads what has happened meanwhile. The cells that a dead pool was running are queued again."""
+        entries = self.reservations.entries()
         self.journal.catch_up()
-        pool = next((entry for entry in entries if entry.get("folder") == self.journal.folder), None)
-        if pool is None:
+        self.pools = [entry for entry in entries if entry.get("folder") == self.journal.folder]
+        self.other_runs = [entry for entry in entries if entry not in self.pools]
+        if not self.pools:
             with contextlib.suppress(OSError):
-                self.journal.lose_running("its pool was killed, or the node restarted")
-        return pool, [entry for entry in entries if entry is not pool]
+                self.journal.lose_running(POOL_DIED)
+
+    def version_needed(self) -> int:
+        return pool_version_needed(self.journal.latest_round) if self.journal.rounds else FIRST_POOL_VERSION
+
+    def has_pool_below(self, version: int) -> bool:
+        return any(version_of(pool) < version for pool in self.pools)
+
+    def has_pool_from(self, version: int) -> bool:
+        return any(version_of(pool) >= version for pool in self.pools)
+
+    def for_pools_from(
+        self, version: int, events: Sequence[Round | Add], cells: list[int]
+    ) -> Sequence[Event]:
+        """The events to write so that an older pool neither sees `events` nor starts `cells`."""
+        if not (events or cells) or not self.has_pool_below(version):
+            return events
+        return [("drop", cells, version), *(("since", version, event) for event in events)]
+
+    def require_responsive_pools(self) -> None:
+        for pool in self.pools:
+            require_responsive(pool, self.session.timeout)
 
     def start_pool(self) -> None:
         folder = self.journal.folder
@@ -63,141 +119,163 @@ class RunQueue:
             last_lines = read_tail(log, 2000).decode(errors="replace").splitlines()[-1:]
             raise RefusedError(f"its pool ends as soon as it starts: {''.join(last_lines)} (see {log})")
         self.false_starts += 1
-        if not os.path.exists(os.path.join(folder, BALLAST)):
-            replace_file(os.path.join(folder, BALLAST), [os.urandom(BALLAST_BYTES)])
+        if not os.path.exists(os.path.join(folder, RESERVE_FILE)):
+            replace_file(os.path.join(folder, RESERVE_FILE), [os.urandom(RESERVE_BYTES)])
         mark = processes.new_mark()
-        pid = processes.detach(program("sweep.pool", folder, self.session.alias, mark), log)
-        Reservation(self.ledger, mark, pid, "pool", folder=folder).close()
+        pool = children.detach(program("sweep.pool", folder, self.session.alias, mark), log)
+        Reservation(self.reservations, mark, pool.pid, "pool", folder=folder, version=POOL_VERSION).close()
 
     def deliver(self, all_outputs: bool = False) -> None:
         """Outputs go first, so that a cell's row never comes before its files."""
         journal = self.journal
-        if all_outputs or journal.end > self.delivered:
-            send_outputs(self.session.wire, journal.folder, self.outputs)
-            send_attempts(self.session.wire, "", journal.folder, journal.fd, self.delivered, journal.end)
-            self.delivered = journal.end
+        if all_outputs or journal.end > self._delivered:
+            send_outputs(self.session.wire, journal.folder, self._outputs)
+            send_attempts(self.session.wire, "", journal.folder, journal.fd, self._delivered, journal.end)
+            self._delivered = journal.end
 
-    def changes(self, round: int) -> dict[str, Any]:
+    def changes(self, round: int, trouble: str | None) -> QueueReport:
         """The present state of every cell that has changed since the last call."""
         journal, now = self.journal, time.time()
         cells = sorted(self.touched)
         self.touched.clear()
         running = [cell for cell in cells if cell in journal.running]
         waiting = {cell for cell in cells if cell in journal.queued or cell in journal.held}
+        draining = self.has_pool_below(self.version_needed())
         return {
             "queued": [cell for cell in cells if cell in journal.queued],
             "held": [cell for cell in cells if cell in journal.held],
-            "running": [[cell, max(0, now - journal.running[cell].time)] for cell in running],
+            "running": [(cell, max(0, now - journal.running[cell].time)) for cell in running],
             "gone": [cell for cell in cells if cell not in waiting and cell not in journal.running],
             "stopped": journal.stopped_round >= round,
+            # No cell starts here during a drain, so idle nodes should take the waiting ones.
+            "others": journal.latest_round["slots"] if draining else busy_slots(self.other_runs),
+            "draining": draining,
+            "trouble": trouble,
         }
 
 
-def attach(
-    session: Session, folder: str, round: int, cursor: list[int] | None, outputs: dict[str, str]
-) -> bool:
-    """Whether the node is ready for this round. Tickets of earlier ones are held, to be replaced."""
-    desk = session.kept["desk"] = RunQueue(session, os.path.join(session.state, folder), cursor, outputs)
-    journal = desk.journal
-    with desk.ledger.locked(), contextlib.suppress(OSError):
-        desk.look()
+def _attached(session: Session) -> RunQueue:
+    queue: RunQueue = session.kept["queue"]
+    return queue
+
+
+@handles(Attach)
+def attach(session: Session, folder: str, round: int, cursor: Cursor | None, outputs: KnownOutputs) -> bool:
+    """Cells of earlier rounds are held, since the controller is about to replace them."""
+    queue = session.kept["queue"] = RunQueue(session, os.path.join(session.state, folder), cursor, outputs)
+    journal = queue.journal
+    with queue.reservations.locked(), contextlib.suppress(OSError):
+        queue.refresh()
         if min(journal.rounds, default=round) < round:
-            stale = [cell for cell, at in journal.queued.items() if journal.ticket(at).round < round]
-            journal.append([["hold", stale, time.time() + HOLD_SECONDS]] if stale else [])
+            stale = [cell for cell, at in journal.queued.items() if journal.cell_at(at).round < round]
+            journal.append([("hold", stale, time.time() + HOLD_SECONDS)] if stale else [])
+    queue.require_responsive_pools()
     return round in journal.rounds
 
 
-def begin_round(session: Session, settings: dict[str, Any]) -> None:
-    desk: RunQueue = session.kept["desk"]
-    code = os.path.join(session.state, settings["code"])
-    settings = {**settings, "code": code, "cores": core_count(), "env": session.env, "values": session.values}
-    with desk.ledger.locked():
-        desk.journal.catch_up()
-        if desk.journal.rounds.get(settings["round"]) != settings:
-            desk.journal.append([["round", settings]])
+@handles(BeginRound)
+def begin_round(session: Session, settings: RoundRequest) -> None:
+    queue = _attached(session)
+    journal = queue.journal
+    whole = round_on_node(settings, session.state, core_count(), session.env, session.values)
+    needed = pool_version_needed(whole)
+    with queue.reservations.locked():
+        queue.refresh()
+        # The successor comes first, so that no crash leaves cells that no pool will start.
+        if queue.has_pool_below(needed) and not queue.has_pool_from(needed):
+            queue.start_pool()
+        events: list[Round] = [] if journal.rounds.get(whole["round"]) == whole else [("round", whole)]
+        journal.append(queue.for_pools_from(needed, events, [*journal.queued, *journal.held]))
 
 
-def exchange(session: Session, round: int, orders: dict[str, list[Any]]) -> dict[str, Any]:
-    """Carries out the orders, sees to it that a pool runs, and sends what has finished."""
-    desk: RunQueue = session.kept["desk"]
-    journal = desk.journal
-    _reap_children()
+@handles(Exchange)
+def exchange(session: Session, round: int, orders: QueueOrders) -> QueueReport:
+    queue = _attached(session)
+    journal = queue.journal
+    children.reap()
     trouble = None
-    with desk.ledger.locked():
+    with queue.reservations.locked():
         seen = journal.end
-        pool, others = desk.look()
+        queue.refresh()
         if journal.end > seen:
-            desk.false_starts = 0
+            queue.false_starts = 0
         # A pool that has run out of room stays away until there is some.
-        if pool is None and free_bytes(journal.folder) < ROOM_TO_START:
+        if not queue.pools and free_bytes(journal.folder) < ROOM_TO_START:
             trouble = DISK_FULL
-        tickets = orders["add"] if journal.stopped_round < round and not trouble else []
-        cancels = [cell for cell in orders["cancel"] if cell not in journal.cancelled]
-        events: list[list[Any]] = [
-            event for event in (["drop", orders["drop"]], ["cancel", cancels]) if event[1]
-        ]
-        events += [["hold", orders["hold"], time.time() + HOLD_SECONDS]] if orders["hold"] else []
-        events += [["add", *ticket] for ticket in tickets if ticket[0] not in journal.running]
-        desk.touched.update(orders["drop"], orders["cancel"], orders["hold"], (t[0] for t in orders["add"]))
+        events = _events_for(queue, orders, accepts_cells=journal.stopped_round < round and not trouble)
         try:
-            append_with_ballast(journal, events)
-            if pool is None and journal.has_work:
-                desk.start_pool()
+            append_using_reserve(journal, events)
+            if journal.has_work and not queue.has_pool_from(queue.version_needed()):
+                queue.start_pool()
         except OSError as error:
             trouble = describe(error)
         except RefusedError as error:
             trouble = str(error)
-        if pool and events:
+        for pool in queue.pools if events else ():
             wake(pool)
-    desk.deliver()
-    return {**desk.changes(round), "others": busy_slots(others), "trouble": trouble}
+    queue.deliver()
+    queue.require_responsive_pools()
+    return queue.changes(round, trouble)
 
 
-def _reap_children() -> None:
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+def _events_for(queue: RunQueue, orders: QueueOrders, *, accepts_cells: bool) -> list[Event]:
+    """Every cell that the orders name is in the next report, even if nothing is done about it."""
+    journal = queue.journal
+    offered = [read_queued_cell(fields) for fields in orders["add"]]
+    queue.touched.update(orders["drop"], orders["cancel"], orders["hold"], (each.cell for each in offered))
+    events: list[Event] = []
+    if orders["drop"]:
+        events.append(("drop", orders["drop"]))
+    if cancels := [cell for cell in orders["cancel"] if cell not in journal.cancelled]:
+        events.append(("cancel", cancels))
+    if orders["hold"]:
+        events.append(("hold", orders["hold"], time.time() + HOLD_SECONDS))
+    adds: list[Add] = [
+        ("add", *each) for each in offered if accepts_cells and each.cell not in journal.running
+    ]
+    return [*events, *queue.for_pools_from(queue.version_needed(), adds, [add[1] for add in adds])]
 
 
-def settle(session: Session) -> dict[str, Any]:
-    """Sends all that has finished. If no cell is left, first waits for the pool to go."""
-    desk: RunQueue = session.kept["desk"]
-    journal = desk.journal
-    with desk.ledger.locked():
-        pool, _ = desk.look()
-    if pool and not journal.has_work:
-        _wait_for(pool["owner"])
-    desk.deliver(all_outputs=True)
-    return {"running": len(journal.running), "has_work": journal.has_work, "has_pool": pool is not None}
+@handles(Settle)
+def settle(session: Session) -> WorkLeft:
+    queue = _attached(session)
+    journal = queue.journal
+    with queue.reservations.locked():
+        queue.refresh()
+    if not journal.has_work:
+        _wait_for_exit(queue.pools)
+    queue.deliver(all_outputs=True)
+    return {"running": len(journal.running), "has_work": journal.has_work, "has_pool": bool(queue.pools)}
 
 
-def _wait_for(pool: list[Any]) -> None:
+def _wait_for_exit(pools: list[Entry]) -> None:
     deadline = time.monotonic() + processes.GRACE + 20
-    while processes.is_alive(pool) and time.monotonic() < deadline:
+    while any(processes.is_alive(pool["owner"]) for pool in pools) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def collect(
-    session: Session, folder: str, cursor: list[int] | None, outputs: dict[str, str]
-) -> dict[str, Any]:
+@handles(Collect)
+def collect(session: Session, folder: str, cursor: Cursor | None, outputs: KnownOutputs) -> WorkLeft:
     path = os.path.join(session.state, folder)
     if not os.path.exists(os.path.join(path, FILE_NAME)):
         return {"running": 0, "has_work": False, "has_pool": False}
-    session.kept["desk"] = RunQueue(session, path, cursor, outputs)
+    session.kept["queue"] = RunQueue(session, path, cursor, outputs)
     return settle(session)
 
 
+@handles(Stop)
 def stop(session: Session, folder: str, round: int) -> None:
-    """Returns once the pool and its cells have gone. Orders that are still on their way will be refused."""
-    desk = RunQueue(session, os.path.join(session.state, folder), None, {})
-    with desk.ledger.locked():
-        pool, _ = desk.look()
+    queue = RunQueue(session, os.path.join(session.state, folder), None, {})
+    with queue.reservations.locked():
+        queue.refresh()
         with contextlib.suppress(OSError):
-            append_with_ballast(desk.journal, [["stop", round]])
-    if pool:
-        for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
-            for number in signals if processes.is_alive(pool["owner"]) else ():
-                processes.send([pool["owner"][0]], number)
-            _wait_for(pool["owner"])
-        with desk.ledger.locked():
-            desk.look()
+            append_using_reserve(queue.journal, [("stop", round)])
+    if not queue.pools:
+        return
+    for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        alive = [pool["owner"][0] for pool in queue.pools if processes.is_alive(pool["owner"])]
+        for number in signals:
+            processes.send(alive, number)
+        _wait_for_exit(queue.pools)
+    with queue.reservations.locked():
+        queue.refresh()

@@ -12,6 +12,10 @@ from typing import Any
 from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
 from ...common.files import read_chunks, remove_tree, whole_lines
+from ...protocol.request import handles
+from ...protocol.sweep.delivery import KnownOutputs
+from ...protocol.sweep.journal import Cursor, End, Start
+from ...protocol.sweep.status import CellEnding, Clean, FollowLogs, GetProgress, LogFrame, RunProgress
 from ..deploy.snapshot import finished_copies, strays_of
 from ..reservations import Reservations
 from ..session import Session
@@ -28,7 +32,7 @@ def journals_in(run_folder: str) -> dict[str, str]:
     return {**found, "": run_folder} if os.path.exists(os.path.join(run_folder, FILE_NAME)) else found
 
 
-def attempt_events(folder: str, cursor: list[int] | int | None) -> Iterator[tuple[list[Any], int]]:
+def attempt_events(folder: str, cursor: Cursor | int | None) -> Iterator[tuple[Start | End, int]]:
     """Each start and end after a cursor or an offset, with the offset that follows it."""
     with open(os.path.join(folder, FILE_NAME), "rb") as file:
         at = cursor if isinstance(cursor, int) else checked_offset(file.fileno(), cursor)
@@ -39,65 +43,78 @@ def attempt_events(folder: str, cursor: list[int] | int | None) -> Iterator[tupl
                     yield json.loads(line), at
 
 
-def _pool_of(session: Session, run_folder: str) -> dict[str, Any] | None:
-    return next(
-        (entry for entry in Reservations(session.alias).reap() if entry.get("folder") == run_folder), None
-    )
+def _pools_of(session: Session, run_folder: str) -> list[dict[str, Any]]:
+    return [entry for entry in Reservations(session.alias).reap() if entry.get("folder") == run_folder]
 
 
-def progress(session: Session, folder: str, cursors: dict[str, list[int]]) -> dict[str, Any]:
-    """How many cells the pool runs, and the cell, round and status of each ending not yet collected."""
+@handles(GetProgress)
+def progress(session: Session, folder: str, cursors: dict[str, Cursor]) -> RunProgress:
     run_folder = os.path.join(session.state, folder)
-    pool = _pool_of(session, run_folder)
-    ended = [
-        [event[1]["cell"], event[1]["round"], event[1]["status"]]
+    running = sum(len(pool["held"]) for pool in _pools_of(session, run_folder))
+    ended: list[CellEnding] = [
+        (event[1]["cell"], event[1]["round"], event[1]["status"])
         for name, path in journals_in(run_folder).items()
         for event, _ in attempt_events(path, cursors.get(name))
         if event[0] == "end" and not event[1]["again"]
     ]
-    return {"running": len(pool["held"]) if pool else 0, "ended": ended}
+    return {"running": running, "ended": ended}
 
 
+class _FollowedLog:
+    def __init__(self, cell: int, path: str) -> None:
+        self.cell = cell
+        self.path = path
+        self.sent = 0
+
+
+@handles(FollowLogs)
 def follow(session: Session, folder: str, cell: int | None, most: int | None) -> bool:
-    """Sends [cell, attempt] and then log bytes: at first of running attempts, later of all that is new.
+    def send(frame: LogFrame) -> None:
+        if isinstance(frame, bytes):
+            session.wire.send_bytes(frame, flush=False)
+        else:
+            session.wire.send(frame, flush=False)
 
-    Says whether more may come.
-    """
     run_folder = os.path.join(session.state, folder)
-    goes_on = _pool_of(session, run_folder) is not None
+    goes_on = bool(_pools_of(session, run_folder))
     is_first = "follow" not in session.kept
+    offsets: dict[str, int]
+    logs: dict[str, _FollowedLog]
     offsets, logs = session.kept.setdefault("follow", ({}, {}))
     ended = set()
     for name, path in journals_in(run_folder).items():
-        for event, offsets[name] in attempt_events(path, offsets.get(name, 0)):  # noqa: B020
+        for event, offset in attempt_events(path, offsets.get(name, 0)):
+            offsets[name] = offset
             if event[0] == "start" and cell in (None, event[1]):
-                logs[event[2]] = [event[1], attempt_path(path, event[2]) + ".log", 0]
+                logs[event[2]] = _FollowedLog(event[1], attempt_path(path, event[2]) + ".log")
             elif event[0] == "end":
                 ended.add(event[1]["id"])
                 if event[1]["cell"] == cell and not event[1]["again"] and not is_first:
-                    session.wire.send([cell, ""], flush=False)  # that cell is through
+                    send((event[1]["cell"], ""))
     for attempt, log in list(logs.items()):
-        if not (is_first and attempt in ended) and os.path.exists(log[1]):
-            log[2] = max(0, os.path.getsize(log[1]) - most) if is_first and most else log[2]
-            session.wire.send([log[0], attempt], flush=False)
-            for chunk in read_chunks(log[1], log[2]):
-                session.wire.send_bytes(chunk, flush=False)
-                log[2] += len(chunk)
+        if not (is_first and attempt in ended) and os.path.exists(log.path):
+            if is_first and most:
+                log.sent = max(0, os.path.getsize(log.path) - most)
+            send((log.cell, attempt))
+            for chunk in read_chunks(log.path, log.sent):
+                send(chunk)
+                log.sent += len(chunk)
         if attempt in ended:
             del logs[attempt]
     return goes_on
 
 
+@handles(Clean)
 def clean(
     session: Session,
     folder: str,
-    cursors: dict[str, list[int]],
-    outputs: dict[str, str],
+    cursors: dict[str, Cursor],
+    outputs: KnownOutputs,
     force: bool,
     dry_run: bool,
 ) -> int:
     run_folder = os.path.join(session.state, folder)
-    if _pool_of(session, run_folder):
+    if _pools_of(session, run_folder):
         raise RefusedError("the run is still going there. Stop it first.")
     if not force:
         _refuse_to_lose(run_folder, cursors, outputs)
@@ -109,7 +126,7 @@ def clean(
     return size
 
 
-def _refuse_to_lose(run_folder: str, cursors: dict[str, list[int]], outputs: dict[str, str]) -> None:
+def _refuse_to_lose(run_folder: str, cursors: dict[str, Cursor], outputs: KnownOutputs) -> None:
     uncollected = sum(
         event[0] == "end"
         for name, path in journals_in(run_folder).items()

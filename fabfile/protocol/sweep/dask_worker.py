@@ -1,4 +1,66 @@
 """What passes between the controller and the agent inside a Dask worker."""
 
+from __future__ import annotations
+
+from typing import TypedDict
+
+from ..request import Request
+from .journal import FileSettings
+
 NODE_VARIABLE = "FABFLEET_DASK_NODE"
-"""Set on workers that fabfleet started: the node's GPUs and workdir, as JSON."""
+"""On workers that fabfleet started, it holds an OwnNode as JSON."""
+
+
+class OwnNode(TypedDict):
+    gpus: list[str]
+    workdir: str
+
+
+class DaskRound(TypedDict):
+    round: int
+    configs: list[FileSettings]
+    env: dict[str, str]
+    outputs: list[str]
+
+
+class RoundBundle(TypedDict):
+    """The input that all cells of a round share."""
+
+    package: str
+    """The name under which the worker imports the agent."""
+    agent: bytes
+    """The agent's zip."""
+    settings: DaskRound
+    archive: bytes
+    """The project's code."""
+
+
+FinishedTask = tuple[str, str, str]
+"""A worker's address, its name, and the folder to ask it for."""
+
+LiveAttempts = dict[str, tuple[int, int, str]]
+"""By running attempt: its cell, its log's size, and the end of that log as Latin-1."""
+
+
+class BeginDelivery(Request[bool]):
+    """Starts to send these tasks' results, which `Pull` then reads. False if they are gone."""
+
+    key: str
+    """It names one controller's use of the cluster."""
+    folders: list[str]
+
+
+class Pull(Request[bytes]):
+    """The next bytes of the delivery. It returns none if none came in a moment."""
+
+    key: str
+
+
+class Peek(Request[LiveAttempts]):
+    key: str
+
+
+class Leave(Request[bool]):
+    """Removes our files once no cell runs, and says whether it has."""
+
+    key: str

@@ -1,8 +1,158 @@
-"""The records of a node's journal."""
+"""The records of a node's journal: one JSON list on each line, whose first item names the event.
+
+A pool outlives an upgrade, so today's agent and an older pool may share a journal. The rules are these:
+
+- A reader skips events that it does not know, and fields that follow the ones it knows.
+- A version 1 pool skips unknown events, but dies on an extra field in `add` or `start`.
+- A change that an older pool must not overlook needs a new pool version. See versions.py.
+- `FORMAT` rises only if older agents must refuse the whole journal.
+"""
+
+from __future__ import annotations
 
 import json
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypedDict, Union
+
+from ...common.command import CommandSpec
+
+FORMAT = 1
 
 MOST_LOSSES = 3
 """How often a cell may be lost with its pool or its disk before it counts as the cause."""
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
+
+Cursor = list[int]
+"""An offset in a journal, and a checksum of the bytes before it."""
+
+Status = Literal["ok", "failed", "timeout", "stopped", "lost"]
+
+
+class _OptionalFileSettings(TypedDict, total=False):
+    result_file: str
+
+
+class FileSettings(_OptionalFileSettings):
+    """How the cells of one sweep file are run."""
+
+    command: CommandSpec
+    env: dict[str, list[str]]
+    """Each value is literal text and placeholders' names in turn."""
+    names: list[str]
+    """The placeholders whose values the controller puts into each queued cell."""
+    needs_out: bool
+    cwd: str
+    timeout: float | None
+    retries: int
+    has_cost: bool
+
+
+class NodeSize(TypedDict):
+    slots: int
+    gpus: list[str]
+
+
+class RoundRequest(NodeSize):
+    """The part of a round's settings that the controller knows."""
+
+    round: int
+    code: str
+    """The folder with the round's copy of the code."""
+    configs: Sequence[FileSettings | None]
+    """By sweep file. A Slurm task has only the settings of its own file."""
+
+
+class _NodeSettings(TypedDict):
+    cores: int
+    env: dict[str, str]
+    values: dict[str, str]
+    """The placeholders that are the same for every cell on this node."""
+
+
+class RoundSettings(RoundRequest, _NodeSettings, total=False):
+    node: str
+    """Set under Slurm and Dask, where only the task knows which node it runs on."""
+
+
+def round_on_node(
+    request: RoundRequest, state: str, cores: int, env: dict[str, str], values: dict[str, str]
+) -> RoundSettings:
+    """`state` is the workdir's .fabfleet/ folder."""
+    return RoundSettings(
+        round=request["round"],
+        code=os.path.join(state, request["code"]),
+        configs=request["configs"],
+        slots=request["slots"],
+        gpus=request["gpus"],
+        cores=cores,
+        env=env,
+        values=values,
+    )
+
+
+class QueuedCell(NamedTuple):
+    cell: int
+    round: int
+    cost: float
+    slots: int
+    gpus: int
+    config: int
+    values: dict[str, str]
+
+
+def read_queued_cell(fields: Sequence[Any]) -> QueuedCell:
+    """Takes the list that JSON made of a queued cell. Fields that a later version added are skipped."""
+    return QueuedCell._make(fields[: len(QueuedCell._fields)])
+
+
+class AttemptDetails(TypedDict, total=False):
+    """What is known of an attempt only if it got far enough."""
+
+    exit_code: int
+    wall_s: float
+    max_rss_mb: float
+    last_line: str
+    note: str
+    files: bool
+    """Whether it may have left a log or other files."""
+    node: str
+    """The controller fills it in where the node did not."""
+
+
+class AttemptRecord(AttemptDetails):
+    cell: int
+    id: str
+    round: int
+    status: Status
+    again: bool
+    """Whether the cell was queued again."""
+    started: float
+    slot: int
+    slots: int
+
+
+Format = tuple[Literal["format"], int]
+Round = tuple[Literal["round"], RoundSettings]
+Add = tuple[Literal["add"], int, int, float, int, int, int, dict[str, str]]
+"""The fields of a QueuedCell follow the name."""
+Hold = tuple[Literal["hold"], list[int], float]
+"""These cells do not start while they move to another node. The pool releases them at the given time."""
+Release = tuple[Literal["release"], list[int]]
+Drop = tuple[Literal["drop"], list[int]]
+"""These cells are removed, unless they have started."""
+Cancel = tuple[Literal["cancel"], list[int]]
+"""These cells are removed, and ended if they have started."""
+Start = tuple[Literal["start"], int, str, float, int]
+"""The cell, the attempt's id, the time and the slot."""
+End = tuple[Literal["end"], AttemptRecord]
+Stop = tuple[Literal["stop"], int]
+"""Every cell is cancelled, and that round accepts no more."""
+
+Drain = tuple[Literal["drop"], list[int], int]
+"""A drop that only pools below the given version obey. Version 1 takes it for an ordinary drop."""
+Since = tuple[Literal["since"], int, Union[Round, Add]]
+"""An event that only pools of at least the given version obey."""
+
+Event = Union[Format, Round, Add, Hold, Release, Drop, Cancel, Start, End, Stop, Drain, Since]

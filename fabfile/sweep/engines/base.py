@@ -9,6 +9,7 @@ from typing import Any
 from ...deploy.sync import Sync
 from ...errors import Say
 from ...inventory.inventory import Inventory
+from ...protocol.sweep.status import RunProgress
 from ...runs.handle import Cleaned
 from ...transport.agent_client import AgentClient
 from ..files import SweepFile
@@ -58,8 +59,8 @@ class Engine(ABC):
         self.took_all = True
         """After `drive`: whether every open cell had somewhere to run."""
         self.running = 0
-        self.uncollected: list[list[Any]] = []
-        """With `running`, what the probes have found: cell, round and status of each ending."""
+        self.probes: dict[str, RunProgress] = {}
+        """What the probes have found, by node."""
 
     @abstractmethod
     def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
+from ...protocol.sweep.status import Clean, FollowLogs, GetProgress, LogFrame
 from ...transport.agent_client import AgentClient
 from ..outputs import Outputs
 from ..store import Store
@@ -13,20 +13,14 @@ _FOLLOW_PAUSE = 0.3
 
 
 def probe(engine: Engine, store: Store, agent: AgentClient, source: str) -> None:
-    found = agent.untyped_call(
-        "sweep.status.progress", folder=store.remote_folder(source), cursors=store.cursors.get(source, {})
-    )
-    with store.lock:
-        engine.running += found["running"]
-        engine.uncollected += found["ended"]
+    request = GetProgress(folder=store.remote_folder(source), cursors=store.cursors.get(source, {}))
+    engine.probes[source] = agent.call(request)
 
 
 def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force: bool, dry_run: bool) -> int:
-    known = {"cursors": store.cursors.get(source, {}), "outputs": outputs.known(source)}
-    return int(
-        agent.untyped_call(
-            "sweep.status.clean", folder=store.remote_folder(source), force=force, dry_run=dry_run, **known
-        )
+    folder, cursors = store.remote_folder(source), store.cursors.get(source, {})
+    return agent.call(
+        Clean(folder=folder, cursors=cursors, outputs=outputs.known(source), force=force, dry_run=dry_run)
     )
 
 
@@ -36,11 +30,10 @@ def read_logs(
     """What is new in the logs there, and whether a pool is still at work."""
     pieces: list[LogPiece] = []
 
-    def take(frame: Any) -> None:
+    def take(frame: LogFrame) -> None:
         pieces.append((*pieces[-1][:2], frame) if isinstance(frame, bytes) else (frame[0], frame[1], b""))
 
-    arguments = {"folder": store.remote_folder(source), "cell": cell, "most": most}
-    return pieces, agent.untyped_stream("sweep.status.follow", arguments, on_frame=take)
+    return pieces, agent.stream(FollowLogs(folder=store.remote_folder(source), cell=cell, most=most), take)
 
 
 def follow_logs(read: Callable[[], tuple[list[LogPiece], bool]], follow: bool) -> Iterator[LogPiece]:

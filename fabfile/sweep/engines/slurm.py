@@ -5,12 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypedDict
 
 from ...config.value import Value
+from ...debug import log
 from ...deploy.sync import Sync
 from ...errors import InputError, NodeError
 from ...inventory.slurm_settings import SLURM_KEYS, SlurmSettings, read_slurm_settings
+from ...protocol.slurm.arrays import ArrayRecord, Deliver, GetLastLine, ListArrays, SubmitArray
+from ...protocol.sweep.delivery import KnownOutputs
+from ...protocol.sweep.journal import RoundRequest
 from ...runs.handle import Cleaned
 from ...scheduling.cells import Needs
 from ...scheduling.plan import Capacity, least_load
@@ -38,8 +42,15 @@ def pack(cells: Sequence[Cell], numbers: list[int], most: int) -> list[list[int]
     return [[numbers[position] for position in share] for share in shares.values()]
 
 
-def _request(settings: SlurmSettings, needs: Needs) -> dict[str, Any]:
-    """What one task asks Slurm for. It runs one cell at a time."""
+class _TaskRequest(TypedDict):
+    """What one task asks Slurm for. A task runs one cell at a time."""
+
+    options: list[str]
+    cpus: int
+    throttle: int | None
+
+
+def _request(settings: SlurmSettings, needs: Needs) -> _TaskRequest:
     cpus = settings.cpus or needs.slots
     options = replace(
         settings, cpus=cpus, gpus=settings.gpus or (str(needs.gpus) if needs.gpus else None)
@@ -59,7 +70,7 @@ class SlurmEngine(Engine):
             raise InputError(
                 "Slurm chooses the nodes. Use slurm.directives, such as --exclude=…, in place of --nodes."
             )
-        requests: dict[str, dict[str, Any]] = {}
+        requests: dict[str, _TaskRequest] = {}
         for file in files:
             settings = read_slurm_settings(self.inventory, file.keys.or_blank("slurm").section(SLURM_KEYS))
             if settings.login:
@@ -188,19 +199,14 @@ class _Arrays:
         self._engine, self._store, self._slurm = engine, store, slurm
         self._folder = store.remote_folder(_SOURCE)
         self._code = CodeSupply(store, engine.inventory, sync, engine.say)
-        outputs = Outputs(store.run, engine.say)
-        self._known_outputs: dict[str, str] | None = outputs.known(_SOURCE)
-        self._collector = Collector(store, outputs, _SOURCE, slurm.agent.receive)
+        self._collector = Collector(store, engine.say)
+        self._known_outputs: KnownOutputs | None = self._collector.outputs.known(_SOURCE)
+        self._receiver = self._collector.receiver(_SOURCE, slurm.agent.receive)
 
     def collect(self, *, last: bool = False) -> None:
-        known = {
-            "cursors": self._store.cursors.get(_SOURCE, {}),
-            "outputs": self._known_outputs,
-            "last": last,
-        }
-        self._slurm.agent.untyped_stream(
-            "slurm.arrays.deliver", {"folder": self._folder, **known}, on_frame=self._collector
-        )
+        cursors = self._store.cursors.get(_SOURCE, {})
+        request = Deliver(folder=self._folder, cursors=cursors, outputs=self._known_outputs, last=last)
+        self._slurm.agent.stream(request, self._receiver)
         self._known_outputs = None
 
     def follow(self, tick: Tick, detach: bool) -> None:
@@ -223,7 +229,7 @@ class _Arrays:
                     return None
             elif disk_poll.is_due():
                 self.collect()
-            done = len(self._collector.settled)
+            done = self._collector.cells_closed
             seconds_left = (time.monotonic() - began) * (left - done) / done if done else None
             tick(Progress(self._engine.running, seconds_left))
             time.sleep(0.1)
@@ -238,13 +244,10 @@ class _Arrays:
             self._engine.say(f"{error} (trying again)")  # busy controllers time out now and then
             return None
 
-    def _submitted(self) -> list[dict[str, Any]]:
-        arrays: list[dict[str, Any]] = self._slurm.agent.untyped_call(
-            "slurm.arrays.submitted", folder=self._folder
-        )
-        return arrays
+    def _submitted(self) -> list[ArrayRecord]:
+        return self._slurm.agent.call(ListArrays(folder=self._folder))
 
-    def _submit_the_rest(self, arrays: list[dict[str, Any]], active: list[Job]) -> bool:
+    def _submit_the_rest(self, arrays: list[ArrayRecord], active: list[Job]) -> bool:
         """Each open cell is submitted once a round. A task of an earlier round keeps its cells while it runs."""
         store, slurm = self._store, self._slurm
         taken = {cell for a in arrays if a["round"] == store.round for task in a["tasks"] for cell in task}
@@ -271,27 +274,29 @@ class _Arrays:
             self._submit(tasks, self._engine.settings["requests"][kind], code)
         return True
 
-    def _submit(self, tasks: list[list[int]], request: dict[str, Any], code: str) -> None:
+    def _submit(self, tasks: list[list[int]], request: _TaskRequest, code: str) -> None:
         store = self._store
         config = store.header["configs"][store.cells[tasks[0][0]].config]
         slots = store.cells[tasks[0][0]].needs.slots
-        # Only this array's recipe is written into each of its journals.
-        recipes = [recipe if at == config else None for at, recipe in enumerate(store.header["recipes"])]
-        settings = {
-            "round": store.round,
-            "code": code,
-            "configs": recipes,
-            "values": {"python": self._slurm.python},
-        }
-        settings |= {"slots": slots, "cores": request["cpus"], "gpus": []}
+        # Each task has a journal of its own, so the other files' settings are left out.
+        configs = [each if at == config else None for at, each in enumerate(store.header["recipes"])]
+        settings = RoundRequest(round=store.round, code=code, configs=configs, slots=slots, gpus=[])
         indexes = f"0-{len(tasks) - 1}" + (f"%{request['throttle']}" if request["throttle"] else "")
         options = [*request["options"], "--ntasks=1", f"--job-name={_job_name(store)}", f"--array={indexes}"]
-        tickets = [[store.ticket(number) for number in task] for task in tasks]
-        self._slurm.agent.untyped_call(
-            "slurm.arrays.submit", folder=self._folder, settings=settings, tasks=tickets, options=options
+        cells = [[store.queued_cell(number) for number in task] for task in tasks]
+        log.debug("%s: submitting an array of %d tasks", self._slurm.agent.node.alias, len(tasks))
+        self._slurm.agent.call(
+            SubmitArray(
+                folder=self._folder,
+                settings=settings,
+                cores=request["cpus"],
+                python=self._slurm.python,
+                tasks=cells,
+                options=options,
+            )
         )
 
-    def _explain_leftovers(self, arrays: list[dict[str, Any]], jobs: list[Job]) -> None:
+    def _explain_leftovers(self, arrays: list[ArrayRecord], jobs: list[Job]) -> None:
         states = {(job.id, job.task): job.state for job in jobs}
         cut_short = [
             (array, task, left)
@@ -301,9 +306,7 @@ class _Arrays:
         ]
         self._engine.took_all = not cut_short
         for array, task, left in cut_short[:5]:
-            words = self._slurm.agent.untyped_call(
-                "slurm.arrays.last_words", folder=self._folder, name=array["name"], task=task
-            )
+            words = self._slurm.agent.call(GetLastLine(folder=self._folder, name=array["name"], task=task))
             state = states.get((array["job"], task), "no longer known to Slurm")
             self._engine.say(
                 f"Slurm's task {array['job']}_{task} ended ({state}) with {left:,} of its cells not run. {words}"

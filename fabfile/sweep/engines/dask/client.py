@@ -12,15 +12,24 @@ from typing import Any
 from ....common.files import remove_file, write_json
 from ....common.wire import Wire
 from ....errors import FleetError, Say
+from ....protocol.request import Envelope, Reply, Request
+from ....protocol.sweep.dask_worker import (
+    BeginDelivery,
+    DaskRound,
+    FinishedTask,
+    Leave,
+    Peek,
+    Pull,
+    RoundBundle,
+)
 from ....protocol.sweep.journal import MOST_LOSSES
-from ....transport.agent_client import agent_files
+from ....transport.agent_package import PACKAGE, agent_digest, agent_zip
 from ...collector import Collector
-from ...outputs import Outputs
 from ...store import Store
 from ..base import Progress, Tick
 
 LIVE_FILE = "live.json"
-"""While a controller is attached: what agent/sweep/dask_worker.py's `peek` last found, for `status` and `logs`."""
+"""While a controller is attached: it holds the last answers to `Peek`, for `status` and `logs`."""
 _MOST_IN_FLIGHT = 4000
 _LEAVE_SECONDS = 30
 
@@ -29,39 +38,39 @@ Placement = Callable[[int], dict[str, Any] | None]
 
 
 def _worker_functions() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Nested, so that they travel whole to workers that have no fabfleet."""
+    """They are nested, with our types in quotes, so that they travel whole to workers that have no fabfleet."""
 
-    def cell(key: str, bundle: dict[str, Any], ticket: str) -> Any:
+    def cell(key: str, bundle: "RoundBundle", queued_cell: str) -> Any:
         import importlib
+        import io
         import pathlib
         import shutil
         import sys
         import tempfile
+        import zipfile
 
         import distributed
 
         worker, package = distributed.get_worker(), bundle["package"]
         home = pathlib.Path(worker.local_directory, package)
         if not home.is_dir():
-            draft = pathlib.Path(tempfile.mkdtemp(dir=home.parent), package)
-            draft.mkdir()
-            for name, source in bundle["files"].items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).write_text(source, encoding="utf-8")
+            draft = pathlib.Path(tempfile.mkdtemp(dir=home.parent))
+            with zipfile.ZipFile(io.BytesIO(bundle["agent"])) as archive:
+                archive.extractall(draft)
             try:
-                draft.parent.rename(home)
+                draft.rename(home)
             except OSError:  # another thread was quicker
-                shutil.rmtree(draft.parent)
+                shutil.rmtree(draft)
         if str(home) not in sys.path:
             sys.path.append(str(home))
         module = importlib.import_module(f"{package}.agent.sweep.dask_worker")
-        return module.run_cell(worker, key, worker.get_current_task(), bundle, ticket)
+        return module.run_cell(worker, key, worker.get_current_task(), bundle, queued_cell)
 
-    def call(package: str, function: str, *arguments: Any, dask_worker: Any) -> Any:
+    def call(package: str, request: "Envelope", *, dask_worker: Any) -> Any:
         import sys
 
-        found = getattr(sys.modules.get(f"{package}.agent.sweep.dask_worker"), function, None)
-        return found(dask_worker, *arguments) if found else None
+        found = getattr(sys.modules.get(f"{package}.agent.sweep.dask_worker"), "answer", None)
+        return found(dask_worker, request) if found else None
 
     return cell, call
 
@@ -71,27 +80,24 @@ class Feeder:
         self, client: Any, store: Store, env: dict[str, str], placement: Placement, say: Say
     ) -> None:
         self._client, self._store, self._placement, self._say = client, store, placement, say
-        self._outputs = Outputs(store.run, say)
+        self._collector = Collector(store, say)
         self._cell, self._call = _worker_functions()
-        digest, files = agent_files()
-        self._package = f"fabfleet_agent_{digest}"
+        self._package = package = f"{PACKAGE}_{agent_digest()}"
         self._key = f"fabfleet-{os.urandom(6).hex()}"
-        settings = {"round": store.round, "configs": store.header["recipes"], "env": env}
-        bundle = {
-            "package": self._package,
-            "files": files,
-            "settings": settings,
-            "outputs": store.header["outputs"],
-        }
+        header = store.header
+        settings = DaskRound(round=store.round, configs=header["recipes"], env=env, outputs=header["outputs"])
+
+        # The settings go as JSON, since Dask searches nested arguments for the keys of other tasks.
+        def make_bundle(text: str, agent: bytes, archive: bytes) -> "RoundBundle":
+            return {"package": package, "agent": agent, "settings": json.loads(text), "archive": archive}
+
         # A task, unlike scattered data, is made again if the workers that hold it die.
-        arguments = json.dumps(bundle), store.code_archive.read_bytes()
-        self._bundle = client.submit(
-            lambda text, archive: json.loads(text) | {"archive": archive}, *arguments, key=f"code-{self._key}"
-        )
+        arguments = json.dumps(settings), agent_zip(package), store.code_archive.read_bytes()
+        self._bundle = client.submit(make_bundle, *arguments, key=f"code-{self._key}")
         self._waiting = sorted(store.open_cells(), key=lambda number: (store.cells[number].cost, -number))
         self._in_flight: dict[Any, int] = {}
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._setbacks: Counter[int] = Counter()
+        self._losses: Counter[int] = Counter()
 
     def run(self, tick: Tick) -> None:
         store, live = self._store, str(self._store.run.state / LIVE_FILE)
@@ -106,7 +112,10 @@ class Feeder:
                 if time.monotonic() >= peek_at:
                     peek_at = time.monotonic() + 1
                     attempts = {
-                        k: v for found in self._ask("peek").values() if found for k, v in found.items()
+                        k: v
+                        for found in self._ask(Peek(key=self._key)).values()
+                        if found
+                        for k, v in found.items()
                     }
                     write_json(live, attempts)
                     running = len(attempts)
@@ -142,7 +151,7 @@ class Feeder:
             number = self._waiting.pop()
             if (restrictions := self._placement(number)) is None:
                 continue
-            arguments = self._key, self._bundle, json.dumps(self._store.ticket(number))
+            arguments = self._key, self._bundle, json.dumps(self._store.queued_cell(number))
             key, cost = f"cell-{os.urandom(16).hex()}", self._store.cells[number].cost
             future = self._client.submit(self._cell, *arguments, key=key, priority=cost, **restrictions)
             self._in_flight[future] = number
@@ -166,7 +175,8 @@ class Feeder:
             if (number := self._in_flight.pop(future, None)) is None:
                 continue
             try:
-                address, name, folder = future.result(timeout=5)
+                task: FinishedTask = future.result(timeout=5)
+                address, name, folder = task
                 by_worker[address, name][folder] = number
             except Exception as error:  # Dask gave up on it, or its worker died with the answer
                 self._try_again(number, str(error).partition("\n")[0] or type(error).__name__)
@@ -177,29 +187,29 @@ class Feeder:
                 self._try_again(number, f"{name} was lost before it handed the result over")
 
     def _try_again(self, number: int, why: str) -> None:
-        self._setbacks[number] += 1
-        if self._setbacks[number] <= MOST_LOSSES:
+        self._losses[number] += 1
+        if self._losses[number] <= MOST_LOSSES:
             self._waiting.append(number)
         else:
             self._say(f"{self._store.cells[number].name} is left for resume: {why}")
 
     def _fetch(self, address: str, name: str, folders: list[str]) -> None:
         def read() -> bytes:
-            while (data := self._ask("pull", only=address).get(address)) == b"":
+            while (data := self._ask(Pull(key=self._key), only=address).get(address)) == b"":
                 pass
             return data or b""
 
-        if self._ask("begin_delivery", folders, only=address).get(address):
+        if self._ask(BeginDelivery(key=self._key, folders=folders), only=address).get(address):
             wire = Wire(read, lambda _: None)
-            collector = Collector(self._store, self._outputs, name, wire.receive)
+            receiver = self._collector.receiver(name, wire.receive)
             with contextlib.suppress(EOFError):
                 while frame := wire.receive():
-                    collector(frame)
+                    receiver(frame)
 
-    def _ask(self, function: str, *arguments: Any, only: str | None = None) -> dict[str, Any]:
-        """The answers of the workers that give one."""
+    def _ask(self, request: Request[Reply], only: str | None = None) -> dict[str, Reply | None]:
+        """The answers by worker. One that has run none of our cells answers None."""
         try:
-            asked = self._package, function, self._key, *arguments
+            asked = self._package, request.envelope()
             return dict(
                 self._client.run(self._call, *asked, workers=[only] if only else None, on_error="ignore")
             )
@@ -212,5 +222,5 @@ class Feeder:
             return
         self._client.cancel(list(self._in_flight))
         deadline = time.monotonic() + _LEAVE_SECONDS
-        while False in self._ask("leave").values() and time.monotonic() < deadline:
+        while False in self._ask(Leave(key=self._key)).values() and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -16,7 +16,7 @@ from ....gang.process import Process
 from ....inventory.inventory import Inventory
 from ....inventory.node import Node
 from ....protocol.facts import GetLoginAddress
-from ....protocol.sweep.dask_worker import NODE_VARIABLE
+from ....protocol.sweep.dask_worker import NODE_VARIABLE, OwnNode
 from ....transport.group import in_parallel
 from ....transport.sessions import SessionPool
 
@@ -70,10 +70,10 @@ class OwnCluster:
                 if not aliases:
                     raise FleetError("no node could be reached")
                 ips = {alias: address.ip for alias, address in find_addresses(sessions, aliases).items()}
-                chief = aliases[0]
-                if ips[chief] == "127.0.0.1" and not sessions.nodes[chief].local:  # we must reach it too
-                    ips = dict.fromkeys(ips, sessions.call(chief, GetLoginAddress()) or ips[chief])
-                address = self._start(chief, "scheduler", {"host": ips[chief], "port": 0}, {})
+                head = aliases[0]
+                if ips[head] == "127.0.0.1" and not sessions.nodes[head].local:  # we must reach it too
+                    ips = dict.fromkeys(ips, sessions.call(head, GetLoginAddress()) or ips[head])
+                address = self._start(head, "scheduler", {"host": ips[head], "port": 0}, {})
                 for alias, outcome in in_parallel(aliases, lambda a: self._start_worker(a, ips[a], address)):
                     if isinstance(outcome, NodeError):
                         self._fail(alias, str(outcome))
@@ -96,7 +96,7 @@ class OwnCluster:
             alias,
             "worker",
             options,
-            {NODE_VARIABLE: json.dumps({"gpus": node.gpus, "workdir": agent.workdir})},
+            {NODE_VARIABLE: json.dumps(OwnNode(gpus=node.gpus, workdir=agent.workdir))},
         )
         self.sizes[alias] = agent.slots
 

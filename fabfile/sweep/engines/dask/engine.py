@@ -11,6 +11,7 @@ from typing import Any
 from ....common.files import read_chunks, read_json
 from ....deploy.sync import Sync
 from ....errors import FleetError, InputError
+from ....protocol.sweep.dask_worker import LiveAttempts
 from ....protocol.sweep.delivery import LOG_NAME
 from ....runs.handle import Cleaned
 from ....scheduling.cells import Needs
@@ -81,8 +82,8 @@ class DaskEngine(Engine):
         with client:
             yield client
 
-    def _live(self, store: Store) -> dict[str, list[Any]]:
-        live: dict[str, list[Any]] = read_json(str(store.run.state / LIVE_FILE), {})
+    def _live(self, store: Store) -> LiveAttempts:
+        live: LiveAttempts = read_json(str(store.run.state / LIVE_FILE), {})
         return live if store.run.has_controller else {}
 
     def stop(self, store: Store) -> dict[str, str]:

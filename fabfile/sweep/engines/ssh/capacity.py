@@ -15,10 +15,10 @@ from ...store import Store
 ASSIGNMENT = "cluster_assignment.json"
 
 
-def starting_pace(inventory: Inventory, nodes: list[Node]) -> SpeedModel:
-    pace = SpeedModel(remembered_speeds(inventory.project))
-    pace.pin(given_speeds(nodes))
-    return pace
+def starting_speeds(inventory: Inventory, nodes: list[Node]) -> SpeedModel:
+    speeds = SpeedModel(remembered_speeds(inventory.project))
+    speeds.pin(given_speeds(nodes))
+    return speeds
 
 
 def given_speeds(nodes: list[Node]) -> dict[str, float]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....deploy.sync import Sync
+from ....protocol.sweep.queue import Collect, Stop, WorkLeft
 from ....runs.handle import Cleaned
 from ....scheduling.plan import plan, predicted_finish
 from ....transport.agent_client import AgentClient
@@ -11,11 +12,13 @@ from ....transport.group import failures, successes
 from ....transport.sessions import SessionPool
 from ...collector import Collector
 from ...files import SweepFile
+from ...mailbox import Event, Mailbox
 from ...outputs import Outputs
+from ...receiver import Arrival, Receiver
 from ...store import Store
 from .. import journals
 from ..base import Engine, LogPiece, Tick
-from .capacity import capacity, refuse_misfits, starting_pace, write_assignment
+from .capacity import capacity, refuse_misfits, starting_speeds, write_assignment
 
 
 class PoolEngine(Engine):
@@ -27,9 +30,9 @@ class PoolEngine(Engine):
     def plan(self, store: Store) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The assignment, and a summary of each node's share. Contacts no node."""
         nodes = self.inventory.chosen(self.settings)
-        pace = starting_pace(self.inventory, nodes)
+        speeds = starting_speeds(self.inventory, nodes)
         widest = max(cell.needs.slots for cell in store.cells)
-        sizes = [capacity(node, widest, pace.speed(node.alias)) for node in nodes]
+        sizes = [capacity(node, widest, speeds.speed(node.alias)) for node in nodes]
         if unknown := [node.alias for node in nodes if node.slots is None]:
             self.say(
                 f"{', '.join(unknown)}: slots: auto counts as {widest} here, since no node is contacted."
@@ -48,10 +51,10 @@ class PoolEngine(Engine):
     def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
         from .controller import Controller
 
-        dispatch = Controller(store, self.inventory, sync, self.say)
-        failed = dispatch.run(tick, detach=detach)
-        self.took_all = None not in dispatch.board.custody.owner.values()
-        self.running = sum(len(seat.load.running) for seat in dispatch.board.seats.values())
+        controller = Controller(store, self.inventory, sync, self.say)
+        failed = controller.run(tick, detach=detach)
+        self.took_all = None not in controller.scheduler.transfers.owner.values()
+        self.running = sum(len(node.load.running) for node in controller.scheduler.nodes.values())
         return failed
 
     def _sessions(self, store: Store, *, everyone: bool = False) -> SessionPool:
@@ -61,26 +64,32 @@ class PoolEngine(Engine):
 
     def stop(self, store: Store) -> dict[str, str]:
         def stop_there(agent: AgentClient) -> None:
-            agent.untyped_call(
-                "sweep.queue.stop", folder=store.remote_folder(agent.node.alias), round=store.round
-            )
+            agent.call(Stop(folder=store.remote_folder(agent.node.alias), round=store.round))
 
         return failures(self._sessions(store).each(stop_there, keep=False))
 
     def collect(self, store: Store) -> dict[str, str]:
-        outputs = Outputs(store.run, self.say)
-
-        def fetch(agent: AgentClient) -> dict[str, Any]:
-            alias = agent.node.alias
-            with store.lock:
-                known = {"cursor": store.cursors.get(alias, {}).get(""), "outputs": outputs.known(alias)}
-            collector = Collector(store, outputs, alias, agent.receive)
-            left: dict[str, Any] = agent.untyped_stream(
-                "sweep.queue.collect", {"folder": store.remote_folder(alias), **known}, on_frame=collector
+        collector = Collector(store, self.say)
+        sessions = self._sessions(store)
+        requests = {
+            alias: Collect(
+                folder=store.remote_folder(alias),
+                cursor=store.cursors.get(alias, {}).get(""),
+                outputs=collector.outputs.known(alias),
             )
-            return left
+            for alias in sessions.nodes
+        }
 
-        outcomes = self._sessions(store).each(fetch, keep=False)
+        def handle(event: Event[Any]) -> None:
+            assert isinstance(event, Arrival)
+            collector.take(event)
+
+        def fetch(agent: AgentClient) -> WorkLeft:
+            alias = agent.node.alias
+            return agent.stream(requests[alias], Receiver(store.incoming, alias, agent.receive, mailbox.send))
+
+        mailbox = Mailbox(handle)
+        outcomes = mailbox.serve_during(lambda: sessions.each(fetch, keep=False))
         for alias, left in successes(outcomes).items():
             self.running += left["running"]
             if left["has_work"] and not left["has_pool"]:

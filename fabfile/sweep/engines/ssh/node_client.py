@@ -1,21 +1,36 @@
-"""One thread's work for one node: log in, supply the code, then trade orders for results."""
+"""One node's thread: it logs in, supplies the code, and then exchanges orders for results.
 
-from __future__ import annotations
+It decides nothing and holds none of the sweep's state. It sends events to the controller and acts on the answers.
+"""
 
+import contextlib
 import math
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from pathlib import Path
 
+from ....debug import log, start_thread
 from ....errors import NodeError, UnreachableError
-from ....inventory.node import Node
-from ....scheduling.scheduler import Outcome
+from ....protocol.sweep.plan import PlanHeader
+from ....protocol.sweep.queue import BeginRound, Exchange, QueueOrders, Settle
 from ....transport.agent_client import AgentClient
-from ....transport.connection import NodeConnection
-from ...collector import Collector
-
-if TYPE_CHECKING:
-    from .controller import Controller
+from ....transport.sessions import SessionPool
+from ...code import CodeSupply
+from ...mailbox import Mailbox, MailboxClosedError
+from ...receiver import Receiver
+from .events import (
+    Attached,
+    Disconnected,
+    Ended,
+    LoggedIn,
+    NotReady,
+    Outlook,
+    Ready,
+    Reported,
+    Settled,
+    WantsOrders,
+)
 
 _SHORTEST_PAUSE = 0.03
 _LONGEST_PAUSE = 0.5
@@ -23,119 +38,135 @@ _REFUSED_RETRY_SECONDS = 300
 """Repeated refused logins get an address banned, and a failed setup rarely mends itself."""
 
 
+@dataclass(frozen=True)
+class ClientContext:
+    """What the threads of all nodes share."""
+
+    mailbox: Mailbox
+    sessions: SessionPool
+    code: CodeSupply
+    header: PlanHeader
+    incoming: Path
+    closing: threading.Event
+
+
 class NodeClient:
-    def __init__(self, dispatch: Controller, node: Node) -> None:
-        self.node = node
-        self.wake = threading.Event()
-        self.failure: str | None = None
-        self.has_answered = False
-        """Whether the first login has succeeded or failed."""
-        self.is_settled = False
-        """Whether the node was left with nothing to run and nothing to collect."""
-        self.done = 0
-        self.cores: int | None = None
-        self.retry_at = 0.0
-        self._dispatch = dispatch
-        self._agent: AgentClient | None = None
+    """The controller's thread calls the public methods. The others run on the node's thread."""
+
+    def __init__(self, alias: str, context: ClientContext) -> None:
+        self._alias = alias
+        self._context = context
+        self._send = context.mailbox.send
+        self._wake = threading.Event()
+        self._retry_at = 0.0
         self._is_supplying = False
-        self.thread = threading.Thread(target=self._work, daemon=True)
+        self._was_cut_off = False
+        self._thread = start_thread(self._run)
 
-    def hang_up(self, *, unless_trading: bool = False) -> bool:
-        """Says whether the thread is about to end."""
-        agent = self._agent
-        if agent and (self._is_supplying or not unless_trading):
-            agent.channel.close(0)
-        return agent is not None
+    def wake(self) -> None:
+        self._wake.set()
 
-    def _work(self) -> None:
-        """Nobody waits for a login that outlasts the sweep, so it must neither speak nor touch the run."""
-        dispatch = self._dispatch
-        pause = 0.25
+    def retry_now(self) -> None:
+        self._retry_at = 0
+
+    def finish(self, *, settle: bool) -> bool:
+        """Call it once `closing` is set. With `settle` an attached node may first send what it still has.
+
+        Says whether the thread is about to end. One that is still logging in may take long.
+        """
+        is_logged_in = self._alias in self._context.sessions.agents
+        if self._is_supplying or not settle or not is_logged_in:
+            self._was_cut_off = True
+            self._context.sessions.drop(self._alias, 0)
+        self._wake.set()
+        return is_logged_in
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        crash = None
         try:
-            while not dispatch.closing.is_set():
-                began = time.monotonic()
-                try:
-                    with AgentClient(NodeConnection(self.node, dispatch.inventory.ssh)) as self._agent:
-                        if dispatch.closing.is_set():
-                            return
-                        self.has_answered = True
-                        self._attend(self._agent)
-                except NodeError as error:
-                    if dispatch.closing.is_set() and (self._is_supplying or self._agent is None):
-                        return
-                    pause = 0.25 if time.monotonic() - began > 60 else min(2 * pause, 5)
-                    may_pass = isinstance(error, UnreachableError) and not error.is_refusal
-                    self.retry_at = time.monotonic() + (pause if may_pass else _REFUSED_RETRY_SECONDS)
-                    dispatch.node_failed(self, str(error))
-                self._agent = None
-                while time.monotonic() < self.retry_at and not dispatch.closing.wait(0.1):
-                    pass
+            self._stay_connected()
         except BaseException as error:
-            dispatch.crashed(error)
+            crash = error
+        with contextlib.suppress(MailboxClosedError):
+            self._send(Ended(self._alias, crash))
 
-    def _attend(self, agent: AgentClient) -> None:
-        dispatch, store, alias = self._dispatch, self._dispatch.store, self.node.alias
-        self.cores = agent.cores
-        collector = Collector(store, dispatch.outputs, alias, agent.receive)
-        with store.lock:
-            known = {"cursor": store.cursors.get(alias, {}).get(""), "outputs": dispatch.outputs.known(alias)}
-        has_code = agent.untyped_call(
-            "sweep.queue.attach", folder=store.remote_folder(alias), round=store.round, **known
-        )
-        dispatch.node_answered(self)
-        self._exchange(agent, collector, with_orders=False)
+    def _stay_connected(self) -> None:
+        closing, sessions = self._context.closing, self._context.sessions
+        pause = 0.25
+        while not closing.is_set():
+            began = time.monotonic()
+            try:
+                agent = sessions.agent(self._alias)
+                if not self._was_cut_off:
+                    self._serve(agent)
+            except NodeError as error:
+                if self._was_cut_off:
+                    return
+                pause = 0.25 if time.monotonic() - began > 60 else min(2 * pause, 5)
+                may_pass = isinstance(error, UnreachableError) and not error.is_refusal
+                self._retry_at = time.monotonic() + (pause if may_pass else _REFUSED_RETRY_SECONDS)
+                self._send(Disconnected(self._alias, str(error)))
+            finally:
+                sessions.drop(self._alias)
+            while time.monotonic() < self._retry_at and not closing.wait(0.1):
+                pass
+
+    def _serve(self, agent: AgentClient) -> None:
+        alias, context = self._alias, self._context
+        receiver = Receiver(context.incoming, alias, agent.receive, self._send)
+        has_code = agent.call(self._send(LoggedIn(alias)))
+        self._send(Attached(alias, agent.cores))
+        outlook, _ = self._exchange(agent, receiver, QueueOrders(add=[], hold=[], drop=[], cancel=[]))
         supply_at = 0.0
         pause = _SHORTEST_PAUSE
-        while not dispatch.closing.is_set():
-            if time.monotonic() >= supply_at and dispatch.board.seats[alias].wanted:
-                supply_at = (
-                    math.inf if self._supply(agent, has_code) else time.monotonic() + _REFUSED_RETRY_SECONDS
-                )
-            self.wake.clear()
+        while not context.closing.is_set():
+            if outlook.wanted and time.monotonic() >= supply_at:
+                is_ready = self._supply(agent, has_code)
+                supply_at = math.inf if is_ready else time.monotonic() + _REFUSED_RETRY_SECONDS
+            self._wake.clear()
             began = time.monotonic()
-            had_news = self._exchange(agent, collector, with_orders=True)
-            # Unhurried while nothing happens, and never busy for more than a part of the time.
+            outlook, had_news = self._exchange(agent, receiver, self._send(WantsOrders(alias)))
+            # It asks less often while nothing happens, and is never busy for more than a part of the time.
             pause = _SHORTEST_PAUSE if had_news else min(_LONGEST_PAUSE, pause * 1.2)
-            pause = max(pause, min(_LONGEST_PAUSE, dispatch.seconds_queued(alias) / 10))
-            self.wake.wait(max(pause, min(2, time.monotonic() - began), len(dispatch.attendants) / 200))
-        if dispatch.settling:
-            left = agent.untyped_stream("sweep.queue.settle", {}, on_frame=collector)
-            self.is_settled = not left["has_work"]
+            pause = max(pause, min(_LONGEST_PAUSE, outlook.seconds_queued / 10))
+            if not context.closing.is_set():
+                self._wake.wait(max(pause, min(2, time.monotonic() - began), outlook.node_count / 200))
+        if not self._was_cut_off and not agent.stream(Settle(), receiver)["has_work"]:
+            self._send(Settled(alias))
 
     def _supply(self, agent: AgentClient, has_code: bool) -> bool:
-        dispatch, store, alias = self._dispatch, self._dispatch.store, self.node.alias
+        alias, header, supply = self._alias, self._context.header, self._context.code
+        log.debug("%s: preparing round %d", alias, header["round"])
         self._is_supplying = True
         try:
-            code = dispatch.code.folder(alias) if has_code else dispatch.code.supply(agent, alias)
-            size = {"slots": agent.slots, "gpus": self.node.gpus}
-            settings = {"round": store.round, "code": code, "configs": store.header["recipes"], **size}
-            agent.untyped_call("sweep.queue.begin_round", settings=settings)
+            code = supply.folder(alias) if has_code else supply.supply(agent, alias)
+            gpus = self._context.sessions.nodes[alias].gpus
+            agent.call(
+                BeginRound(
+                    settings={
+                        "round": header["round"],
+                        "code": code,
+                        "configs": header["recipes"],
+                        "slots": agent.slots,
+                        "gpus": gpus,
+                    }
+                )
+            )
         except UnreachableError:
             raise
         except NodeError as error:
-            dispatch.node_troubled(self, str(error))
+            self._send(NotReady(alias, str(error)))
             return False
         finally:
-            self._is_supplying = dispatch.closing.is_set()
-        dispatch.node_ready(self)
+            self._is_supplying = False
+        self._send(Ready(alias))
         return True
 
-    def _exchange(self, agent: AgentClient, collector: Collector, *, with_orders: bool) -> bool:
-        dispatch, store, alias = self._dispatch, self._dispatch.store, self.node.alias
-        orders = dispatch.orders(alias, with_orders)
-        is_trial = dispatch.board.suspicion.is_trial
-        sent: dict[str, Any] = dict(vars(orders))
-        sent["add"] = [store.ticket(cell, first=is_trial(cell)) for cell in orders.add]
-        report = None
-        try:
-            report = agent.untyped_stream(
-                "sweep.queue.exchange", {"round": store.round, "orders": sent}, on_frame=collector
-            )
-        finally:
-            outcomes = [
-                Outcome(alias, r["cell"], r["status"] == "ok", r.get("wall_s", 0)) for r in collector.settled
-            ]
-            collector.settled.clear()
-            self.done += len(outcomes)
-            dispatch.node_reported(self, outcomes, report)
-        return any(report[state] for state in ("queued", "held", "running", "gone"))
+    def _exchange(self, agent: AgentClient, receiver: Receiver, orders: QueueOrders) -> tuple[Outlook, bool]:
+        """Also says whether any cell has changed."""
+        report = agent.stream(Exchange(round=self._context.header["round"], orders=orders), receiver)
+        had_news = bool(report["queued"] or report["held"] or report["running"] or report["gone"])
+        return self._send(Reported(self._alias, report)), had_news

@@ -1,0 +1,51 @@
+"""Requests about a sweep's job arrays. Each `folder` is below the workdir's .fabfleet/."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from ..request import Request, StreamingRequest
+from ..sweep.delivery import DeliveryFrame, KnownOutputs
+from ..sweep.journal import Cursor, QueuedCell, RoundRequest
+
+
+class ArrayRecord(TypedDict):
+    """It is stored as arrays/NAME.json once Slurm has accepted the array."""
+
+    name: str
+    round: int
+    job: str
+    tasks: list[list[int]]
+    """The cells of each task."""
+
+
+class SubmitArray(Request[None]):
+    """Submitting and recording are one request, so a controller that dies cannot come between them."""
+
+    folder: str
+    settings: RoundRequest
+    cores: int
+    python: str
+    tasks: list[list[QueuedCell]]
+    options: list[str]
+
+
+class ListArrays(Request[list[ArrayRecord]]):
+    folder: str
+
+
+class GetLastLine(Request[str]):
+    """What Slurm or the pool printed last in a task."""
+
+    folder: str
+    name: str
+    task: int
+
+
+class Deliver(StreamingRequest[None, DeliveryFrame]):
+    folder: str
+    cursors: dict[str, Cursor]
+    outputs: KnownOutputs | None
+    """They are given only with the first request of a login."""
+    last: bool
+    """Whether to look for changed outputs even if no attempt has ended."""

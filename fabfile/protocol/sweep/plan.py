@@ -1,0 +1,40 @@
+"""What the controller stores about a sweep, beside the attempts' records."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from .journal import FileSettings
+
+
+class CodeVersion(TypedDict):
+    commit: str | None
+    dirty: bool | None
+    fingerprint: str | None
+
+
+class PlanHeader(TypedDict):
+    """The first line of plan.jsonl."""
+
+    round: int
+    engine: dict[str, Any]
+    """The engine's name, the choice of nodes, and whatever that engine adds."""
+    configs: dict[str, int]
+    """By sweep file, its position in `recipes`."""
+    recipes: list[FileSettings]
+    shipped: list[str]
+    """Files that go to the nodes even if they are ignored."""
+    outputs: list[str]
+    digest: str | None
+    """It identifies the synced files, and is None under --no-sync."""
+    copy: str
+    """The name of the folder that holds the round's code on each node."""
+    code: CodeVersion
+
+
+class Withdrawal(TypedDict):
+    """A line of records.jsonl which says that a failure no longer counts, because its node was at fault."""
+
+    void: str
+    """The attempt's id."""
+    cell: int

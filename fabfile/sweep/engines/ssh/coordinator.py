@@ -1,0 +1,186 @@
+"""Applies the nodes' events to the scheduler and the store. All of it runs on the controller's thread."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from ....debug import log
+from ....errors import Say
+from ....inventory.node import Node
+from ....protocol.sweep.queue import Attach, QueueOrders, QueueReport
+from ....scheduling.scheduler import Link, Outcome, Scheduler
+from ....scheduling.speed_model import SpeedModel
+from ...collector import Collector
+from ...mailbox import Event
+from ...receiver import AttemptsArrived, OutputArrived
+from ...store import Store
+from ..base import NodeProgress, Progress
+from . import events
+from .capacity import ASSIGNMENT, capacity, write_assignment
+from .node_client import NodeClient
+
+
+@dataclass
+class Member:
+    """What the controller knows about a node, beyond what the scheduler needs."""
+
+    node: Node
+    client: NodeClient
+    cores: int | None = None
+    failure: str | None = None
+    has_answered: bool = False
+    """Whether the first login has succeeded or failed."""
+    is_draining: bool = False
+    is_settled: bool = False
+    has_ended: bool = False
+    done: int = 0
+    outcomes: list[Outcome] = field(default_factory=list)
+    """The scheduler gets them together with the report that follows them."""
+
+
+class Coordinator:
+    def __init__(self, store: Store, speeds: SpeedModel, grace: float, say: Say) -> None:
+        self.members: dict[str, Member] = {}
+        self.was_stopped = False
+        """Whether a node says that the round was stopped there."""
+        self.has_news = False
+        """Set when the sweep may be over, so that the controller looks at once."""
+        self._store = store
+        self._say = say
+        self._collector = Collector(store, say)
+        self._set_aside: set[str] = set()
+        self._must_write_plan = not store.run.info["nodes"] or not (store.run.path / ASSIGNMENT).exists()
+        header = store.header
+        priced = {path for path, at in header["configs"].items() if header["recipes"][at]["has_cost"]}
+        self.scheduler = Scheduler(store.cells, store.open_cells(), speeds, priced, grace)
+        self.scheduler.reopen = store.withdraw_failure
+        verdicts = sorted(store.records.verdicts.items(), key=lambda item: item[1].offset)
+        this_round = [(cell, v) for cell, v in verdicts if v.round == store.round]
+        self.scheduler.finished(Outcome(v.node, cell, v.status == "ok", v.wall) for cell, v in this_round)
+
+    def handle(self, event: Event[Any]) -> object:
+        """Returns the answer that the event's class names."""
+        match event:
+            case AttemptsArrived(source=alias) | OutputArrived(source=alias):
+                self.members[alias].outcomes += [
+                    Outcome(alias, record["cell"], record["status"] == "ok", record.get("wall_s", 0))
+                    for record in self._collector.take(event)
+                ]
+            case events.WantsOrders(alias):
+                return self._orders(alias)
+            case events.Reported(alias, report):
+                return self._reported(alias, report)
+            case events.LoggedIn(alias):
+                return self._logged_in(alias)
+            case events.Attached(alias, cores):
+                self._attached(alias, cores)
+            case events.Ready(alias):
+                self.scheduler.set_ready(alias)
+                self._set_trouble(alias, None)
+            case events.NotReady(alias, reason):
+                self._set_trouble(alias, reason)
+            case events.Disconnected(alias, reason):
+                self._disconnected(alias, reason)
+            case events.Settled(alias):
+                self.members[alias].is_settled = True
+            case events.Ended(alias, error):
+                self.members[alias].has_ended = True
+                if error is not None:
+                    raise error
+        return None
+
+    def _logged_in(self, alias: str) -> Attach:
+        store = self._store
+        self.members[alias].has_answered = True
+        cursor, outputs = store.cursors.get(alias, {}).get(""), self._collector.outputs.known(alias)
+        return Attach(folder=store.remote_folder(alias), round=store.round, cursor=cursor, outputs=outputs)
+
+    def _attached(self, alias: str, cores: int) -> None:
+        member = self.members[alias]
+        if member.failure:
+            self._say(f"{alias}: it answers now, and joins in")
+        member.failure, member.cores = None, cores
+        wanted = self.scheduler.nodes[alias].wanted
+        self.scheduler.set_node(capacity(member.node, cores), time.monotonic(), wanted=wanted)
+
+    def _orders(self, alias: str) -> QueueOrders:
+        orders = self.scheduler.orders(alias, time.monotonic())
+        self.review(sender=alias)
+        if orders.add or orders.hold or orders.drop or orders.cancel:
+            sizes = map(len, (orders.add, orders.hold, orders.drop, orders.cancel))
+            log.debug("%s: adding %d cells, holding %d, dropping %d, cancelling %d", alias, *sizes)
+        is_trial = self.scheduler.quarantine.is_trial
+        added = [self._store.queued_cell(cell, first=is_trial(cell)) for cell in orders.add]
+        return QueueOrders(add=added, hold=orders.hold, drop=orders.drop, cancel=orders.cancel)
+
+    def _reported(self, alias: str, report: QueueReport) -> events.Outlook:
+        scheduler, member, state = self.scheduler, self.members[alias], self.scheduler.nodes[alias]
+        self._pass_on_outcomes(member)
+        scheduler.report(alias, report, time.monotonic())
+        self.was_stopped = self.was_stopped or report["stopped"]
+        if report["trouble"] or state.ready:
+            self._set_trouble(alias, report["trouble"])
+        if report["draining"] and not member.is_draining:
+            self._say(
+                f"{alias}: its pool is too old for this round, and is replaced once its running cells end."
+            )
+        member.is_draining = report["draining"]
+        self.review(sender=alias)
+        if scheduler.transfers.to_review.get(alias) and (report["held"] or report["queued"]):
+            member.client.wake()
+        queued = state.load.backlog / state.load.node.speed * (scheduler.speeds.seconds_per_cost or 0)
+        return events.Outlook(state.wanted, queued, len(self.members))
+
+    def _disconnected(self, alias: str, reason: str) -> None:
+        log.debug("%s: disconnected", alias)
+        member = self.members[alias]
+        self._pass_on_outcomes(member)
+        self._note_failure(alias, reason)
+        self.scheduler.disconnected(alias, time.monotonic())
+        member.has_answered = self.has_news = True
+
+    def _pass_on_outcomes(self, member: Member) -> None:
+        self.scheduler.finished(member.outcomes)
+        member.done += len(member.outcomes)
+        member.outcomes = []
+
+    def _set_trouble(self, alias: str, trouble: str | None) -> None:
+        self._note_failure(alias, trouble)
+        self.scheduler.set_trouble(alias, trouble)
+
+    def _note_failure(self, alias: str, failure: str | None) -> None:
+        if failure and failure != self.members[alias].failure:
+            self._say(f"{alias}: {failure}")
+        self.members[alias].failure = failure
+
+    def review(self, sender: str | None = None) -> None:
+        """Lets the scheduler plan, and wakes the nodes that have orders, except the one that is being answered."""
+        scheduler = self.scheduler
+        shares = scheduler.review(time.monotonic())
+        if shares is not None and self._must_write_plan:
+            self._must_write_plan = False
+            sizes = [state.load.node for state in scheduler.nodes.values() if state.wanted]
+            write_assignment(self._store, sizes, shares)
+        for alias in scheduler.quarantine.faulty - self._set_aside:
+            self._set_aside.add(alias)
+            self._say(
+                f"{alias}: set aside. It fails cells that pass on other nodes; see attempts/ for its logs."
+            )
+        for alias, cells in scheduler.transfers.to_review.items():
+            if cells and alias != sender and alias in self.members:
+                self.members[alias].client.wake()
+        if not scheduler.transfers.owner:
+            self.has_news = True
+
+    def progress(self, now: float) -> Progress:
+        nodes = []
+        for alias, state in self.scheduler.nodes.items():
+            if alias in self._set_aside or state.trouble:
+                shown = "set aside"
+            elif not state.wanted:
+                shown = "leaving"
+            else:
+                shown = "syncing" if state.link is Link.UP and not state.ready else state.link.value
+            load, done = state.load, self.members[alias].done
+            nodes.append(NodeProgress(alias, shown, len(load.running), load.node.slots, load.count, done))
+        return Progress(sum(node.running for node in nodes), self.scheduler.seconds_left(now), nodes)
