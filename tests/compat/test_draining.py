@@ -51,10 +51,11 @@ def test_another_controller_takes_up_a_drain(fleet, trace, old_pool):
     resuming = fleet.start("resume")
     wait_until(lambda: len(pools(fleet)) == 2)
     resuming.kill()
-    fleet.run("watch", "--detach")
+    watching = fleet.start("watch")
+    watching.wait_for_text("a: its pool is too old")
     assert len(pools(fleet)) == 2
     trace.open()
-    fleet.run("watch")
+    watching.finish()
     assert_replaced(trace, old_pool)
 
 

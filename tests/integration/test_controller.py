@@ -79,3 +79,5 @@ def test_only_the_calling_thread_changes_the_scheduler_and_the_store(fleet, trac
     threads = watch(how)["threads"]
     assert {name for names in threads.values() for name in names} == {"MainThread"}
     assert {"append", "take", *used} <= threads.keys()
+    trace.open()
+    fleet.run("watch")
