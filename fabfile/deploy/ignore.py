@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import os
 import subprocess
 import tempfile
@@ -95,12 +96,9 @@ class _WithoutRepository(Rules):
 
 
 class IgnoreFiles(_WithoutRepository):
-    """The .gitignore files in `folder` and below it, and its .git/info/exclude if it has one."""
+    """The .gitignore files in `folder` and below it, and beneath them these lines."""
 
-    def __init__(self, root: Path, folder: Path, cleanup: contextlib.ExitStack) -> None:
-        lines = []
-        with contextlib.suppress(OSError):
-            lines = os.fsdecode((folder / ".git/info/exclude").read_bytes()).split("\n")
+    def __init__(self, root: Path, folder: Path, cleanup: contextlib.ExitStack, lines: list[str]) -> None:
         super().__init__(root, folder, cleanup, lines)
         self._has_rules = bool(lines) or folder != root
 
@@ -117,6 +115,29 @@ class Patterns(_WithoutRepository):
 
     def __init__(self, root: Path, lines: list[str], cleanup: contextlib.ExitStack) -> None:
         super().__init__(root, root, cleanup, lines)
+
+
+def _read_lines(file: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(file.read_bytes()).splitlines()
+    return []
+
+
+def local_excludes(top: Path) -> list[str]:
+    return _read_lines(top / ".git/info/exclude")
+
+
+def lines_that_spare(root: Path, top: Path) -> list[str]:
+    """The rules from above a project that hold at any depth, such as `.env`, without those that ignore all of it."""
+    place = root.relative_to(top)
+    files = [top / folder / ".gitignore" for folder in reversed(place.parents)]
+    lines = local_excludes(top) + [line for file in files for line in _read_lines(file)]
+    names = [line.strip().removeprefix("**/").removesuffix("/") for line in lines]
+    return [
+        line
+        for line, name in zip(lines, names, strict=True)
+        if "/" not in name and not fnmatch.filter(place.parts, name)
+    ]
 
 
 def _with_folders(scratch: Path, paths: list[str]) -> Path:

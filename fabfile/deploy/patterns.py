@@ -59,7 +59,7 @@ def _compile(lines: list[str]) -> GitIgnoreSpec:
     usable = []
     for line in map(_bytewise, lines):
         line = re.sub(r"(\\.)| +$", r"\1", line.removesuffix("\r"))
-        ends_in_backslash = re.sub(r"\\.", "", line).endswith("\\")
+        ends_in_backslash = re.sub(r"\\.", "", line.removesuffix("/")).endswith("\\")
         if line.removeprefix("!").strip("/") and not ends_in_backslash:
             body = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
             marked = body + (_FOLDER if line[-1] == "/" else _EITHER)

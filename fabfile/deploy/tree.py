@@ -24,6 +24,8 @@ from .ignore import (
     Rules,
     Verdicts,
     is_ignored_from_above,
+    lines_that_spare,
+    local_excludes,
     path_in_repository,
 )
 
@@ -92,8 +94,9 @@ class Tree:
 
     def _walk_project(self) -> None:
         top = next((folder for folder in (self.root, *self.root.parents) if (folder / ".git").exists()), None)
-        own_files = IgnoreFiles(self.root, self.root, self._cleanup)
         rules = self._repository(self.root, top) if top else None
+        from_above = lines_that_spare(self.root, top) if top and rules else []
+        own_files = IgnoreFiles(self.root, self.root, self._cleanup, from_above)
         if isinstance(rules, Repository) and top != self.root and is_ignored_from_above(self.root):
             own_files.tracked = rules.tracked
         elif rules:
@@ -115,7 +118,7 @@ class Tree:
             self.warnings.append(
                 f"Only the ignore files of {top} decide what is sent, not what git tracks, because {error}"
             )
-            return IgnoreFiles(self.root, top, self._cleanup)
+            return IgnoreFiles(self.root, top, self._cleanup, local_excludes(top))
 
     def _walk(self, visits: list[_Visit]) -> None:
         """Goes level by level, so that git is asked once for each level, and no ignored folder is entered."""

@@ -121,7 +121,7 @@ def test_outside_a_repository_ignore_files_and_excludes_follow_git(root, seed, h
 
 @pytest.mark.parametrize("where", ["repository", "plain folder", "no git"])
 def test_patterns_that_git_takes_are_taken(root, where, monkeypatch):
-    lines = ["assets/**", "!assets/schema.json", "odd\\", "[z-a]"]
+    lines = ["assets/**", "!assets/schema.json", "odd\\", "assets\\/", "[z-a]"]
     write(root, "assets/schema.json", "assets/big.bin", "odd", "m")
     if where == "repository":
         git(root, "init")
@@ -167,14 +167,14 @@ def test_submodules_and_nested_repositories_are_sent_by_their_own_rules(root, tm
 
 @pytest.mark.parametrize("has_git", [True, False], ids=["git", "no git"])
 @pytest.mark.parametrize("line", ["project/", "*", "/project/*", "project/**"])
-def test_a_project_that_is_ignored_as_a_whole_follows_its_own_rules(root, line, has_git, monkeypatch):
+def test_a_project_that_is_ignored_as_a_whole_is_sent_without_its_secrets(root, line, has_git, monkeypatch):
     git(root.parent, "init")
-    write(root.parent, ".gitignore", text=line)
-    write(root, "src/train.py", "x.tmp")
+    write(root.parent, ".gitignore", text=f".env\n{line}")
+    write(root, "project/train.py", "x.tmp", ".env")
     write(root, ".gitignore", text="*.tmp")
     if not has_git:
         monkeypatch.setenv("PATH", str(root))
-    assert sent(root) == [".gitignore", "src/train.py"] and look(root).left_out == ["x.tmp"]
+    assert sent(root) == [".gitignore", "project/train.py"] and look(root).left_out == [".env", "x.tmp"]
 
 
 def test_one_tracked_file_does_not_hide_the_rest_of_an_ignored_project(root):
