@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 from ..reports.text import printable
-from .console import say_failures
+from .console import say, say_failures
 from .task import INVENTORY, JSON, NODES, Flag, task
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 @task(
     Flag("cmd", "A command for sh, with {node} and {python}. Or give its words after --."),
     Flag("timeout", "End the command after this long, as in 30s or 5m."),
+    Flag("stream", "Show each line as it comes, after its node's name.", bool),
+    Flag("stdin", "Read stdin to its end, and hand all of it to every node.", bool),
     INVENTORY,
     NODES,
     JSON,
@@ -26,13 +29,79 @@ def execute(flags: Flags) -> int:
     from dataclasses import asdict
 
     from ..inventory.names import fold_names
-    from ..transport.execute import group_alike
 
-    answers = [asdict(each) for each in flags.cluster.exec(flags.take("cmd"), **flags.arguments())]
+    def show_line(alias: str, line: str) -> None:
+        print(printable(f"{alias}: {line}"), file=sys.stderr if "json" in flags else sys.stdout, flush=True)
+
+    answers = flags.cluster.exec(
+        flags.take("cmd"),
+        timeout=flags.get("timeout"),
+        stdin=(sys.stdin.buffer if sys.stdin else b"") if "stdin" in flags else None,
+        on_line=show_line if "stream" in flags else None,
+    )
+    errors = {answer.alias: answer.error for answer in answers if answer.error}
+    alike: dict[tuple[int | None, str], list[str]] = {}
+    for answer in answers:
+        if "stream" in flags and answer.exit_code:
+            errors[answer.alias] = f"exit {answer.exit_code}"
+        elif "stream" not in flags and not answer.error:
+            alike.setdefault((answer.exit_code, answer.output), []).append(answer.alias)
     blocks = [
         f"== {fold_names(aliases)}" + (f" (exit {code})" if code else "") + f" ==\n{output}"
-        for (code, output), aliases in group_alike(answers).items()
+        for (code, output), aliases in alike.items()
     ]
-    flags.answer({"nodes": answers}, printable("\n".join(block.rstrip("\n") for block in blocks)))
-    say_failures({answer["alias"]: answer["error"] for answer in answers if answer["error"]})
-    return 0 if all(answer["exit_code"] == 0 for answer in answers) else 1
+    text = printable("\n".join(block.rstrip("\n") for block in blocks))
+    flags.answer({"nodes": [asdict(answer) for answer in answers]}, text)
+    say_failures(errors)
+    return 0 if all(answer.exit_code == 0 for answer in answers) else 1
+
+
+@task(INVENTORY, NODES)
+def shell(flags: Flags) -> int:
+    """Open a terminal in one node's workdir, with its environment."""
+    return flags.cluster.shell()
+
+
+@task(
+    Flag("port", "The port on the node, such as 6006 for TensorBoard."),
+    Flag("local-port", "The port on this machine, or 0 for any free one. Default: the same."),
+    INVENTORY,
+    NODES,
+    JSON,
+)
+def forward(flags: Flags) -> int:
+    """Show one node's port on this machine's loopback, until Ctrl-C."""
+    import threading
+
+    from .signals import ended_like_ctrl_c
+
+    with ended_like_ctrl_c(), flags.cluster.forward(flags.take("port"), **flags.arguments()) as forwarder:
+        url = f"http://127.0.0.1:{forwarder.port}"
+        flags.answer({"port": forwarder.port, "url": url}, url)
+        sys.stdout.flush()
+        say("Forwarding until Ctrl-C.")
+        threading.Event().wait()
+    return 0
+
+
+@task(
+    Flag("keep", "How long a login stays open after its last use. Default: 12h."),
+    Flag("close", "Close the logins instead.", bool),
+    INVENTORY,
+    NODES,
+    JSON,
+)
+def login(flags: Flags) -> int:
+    """Log in once, with a password or a code, and keep the login for the other tasks."""
+    from dataclasses import asdict
+
+    from ..inventory.names import fold_reasons
+
+    outcomes = flags.cluster.login(**flags.arguments())
+    words = ("had no login", "logged out") if "close" in flags else ("a login was open already", "logged in")
+    lines = fold_reasons({each.alias: words[each.changed] for each in outcomes if not each.error})
+    text = "\n".join(lines) if outcomes else "Local nodes need no login."
+    flags.answer({"nodes": [asdict(each) for each in outcomes]}, text)
+    errors = {each.alias: each.error for each in outcomes if each.error}
+    say_failures(errors)
+    return 1 if errors else 0

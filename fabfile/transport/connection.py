@@ -1,130 +1,141 @@
-"""Fabric's Connection, carried by the system's OpenSSH instead of paramiko."""
+"""Fabric's Connection, carried by the system's OpenSSH instead of paramiko. docs/fabric.md is its manual."""
 
-import math
+from __future__ import annotations
+
+import contextlib
 import os
-import random
-import re
+import threading
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any, NoReturn
 
 import fabric
-from fabric.runners import Result
+import fabric.transfer
+import invoke
 
-from ..common.command import quote
-from ..common.wire import CHUNK
-from ..errors import NodeError, UnreachableError
+from ..debug import log
+from ..errors import UnreachableError
 from ..inventory.inventory import SshSettings
 from ..inventory.node import Node
 from . import ssh
-from .channel import Channel
-from .gate import LoginGate
+from .channel import Channel, close_together
+from .files import RemoteFiles
+from .forwarding import Forwarder
+from .login import Login
+from .runner import NodeRunner
+from .script import new_marker, shell_path
 
-MAX_OUTPUT = 16 * 2**20
+__all__ = ["NodeConnection", "new_marker", "shell_path"]
 
-# One brace group, so that the shell has read all of it before anything else is sent. The watchdog ends the
-# login's own process group when stdin closes, which is how Ctrl-C and a lost connection arrive.
-_RUN = """{{ exec 3<&0 2>&1; printf '%s\\n' '{marker}'
-( trap '' TERM HUP; read line <&3; kill -TERM 0; sleep 2; kill -KILL 0 ) >/dev/null 2>&1 &
-watchdog=$!
-( {script}
-) </dev/null 3<&-
-status=$?; kill -KILL $watchdog; printf '%s %s\\n' '{marker}' $status; exit 0; }}
-"""
-
-_gate = LoginGate()
-
-
-def shell_path(path: str) -> str:
-    """`path` quoted for sh, with a leading `~` left to mean the node's home."""
-    home = re.match(r"~[\w.-]*(/|$)", path)
-    return home[0] + quote(path[home.end() :]) if home and home[1] else path if home else quote(path)
-
-
-def new_marker() -> str:
-    return "fabfleet-" + os.urandom(8).hex()
 
 
 class NodeConnection(fabric.Connection):  # type: ignore[misc]
-    """A node, over SSH or on this machine. All that the login shell ever sees is `sh -s`."""
+    """A node, over SSH or on this machine. Beyond Fabric's own names, only `node` is public."""
 
-    # Class attributes, or Fabric would store these in its config.
-    node: Node = None  # type: ignore[assignment]
-    settings: SshSettings = None  # type: ignore[assignment]
-    login_prints = False
+    node: Node
+    _login: Login
 
-    def __init__(self, node: Node, settings: SshSettings) -> None:
-        # Its own, since Fabric's constructor empties and refills a config, which other threads would see.
-        # Lazy, so that paramiko never reads the user's ssh config: OpenSSH does.
-        config = fabric.Config(lazy=True)
-        super().__init__(node.alias.replace("@", "_").replace(":", "_"), config=config)
-        self.node = node
-        self.settings = settings
+    def __init__(self, node: Node, settings: SshSettings, config: invoke.Config | None = None) -> None:
+        """`config` is a task's own, whose defaults for `run`, `sudo` and `timeouts` then apply here."""
+        defaults = {key: config._config[key] for key in ("run", "sudo", "timeouts")} if config else None
+        # A config of its own, since Fabric's constructor empties and refills it, which other threads would see.
+        # It is lazy, so that paramiko never reads the user's ssh config: OpenSSH does.
+        super().__init__("node", node.user, node.port, config=fabric.Config(overrides=defaults, lazy=True))
+        # Fabric tells connections apart by host, and two aliases may share an address.
+        self._set(host=node.alias, original_host=node.alias, node=node, _login=Login(node, settings))
+
+    @property
+    def is_connected(self) -> bool:
+        return self._login.is_open
 
     def open(self) -> None:
-        raise TypeError("paramiko, which checks no host keys, is never used: call run() or start()")
+        """Logs in now, or raises UnreachableError. Every other method logs in by itself."""
+        if not self.is_connected:
+            marker = new_marker()
+            self.start(f"echo {marker}; exit\n", marker)[0].close()
+
+    def close(self) -> None:
+        """Ends the commands that still run. The shared login stays for `ssh.persist`."""
+        self._login.close()
+
+    def run(self, command: str, **kwargs: Any) -> Any:
+        return NodeRunner(self, self._login).run(command, **kwargs)
+
+    def sudo(self, command: str, **kwargs: Any) -> Any:
+        if "watchers" in kwargs:  # Invoke adds the password's to the caller's list
+            kwargs["watchers"] = list(kwargs["watchers"])
+        # A context without prefixes, since the runner puts ours before the word sudo.
+        return invoke.Context(self.config)._sudo(NodeRunner(self, self._login), command, **kwargs)
+
+    def shell(self, **kwargs: Any) -> Any:
+        return self.run('exec "${SHELL:-/bin/sh}" -l', pty=True, **kwargs)
+
+    def put(
+        self,
+        local: str | os.PathLike[str] | IO[Any],
+        remote: str | os.PathLike[str] | None = None,
+        preserve_mode: bool = True,
+    ) -> fabric.transfer.Result:
+        return _Transfer(self).put(_as_text(local), _from_home(remote), preserve_mode)
+
+    def get(
+        self,
+        remote: str | os.PathLike[str],
+        local: str | os.PathLike[str] | IO[bytes] | None = None,
+        preserve_mode: bool = True,
+    ) -> fabric.transfer.Result:
+        return _Transfer(self).get(_from_home(remote), _as_text(local), preserve_mode)
+
+    @contextlib.contextmanager
+    def forward_local(
+        self,
+        local_port: int,
+        remote_port: int | None = None,
+        remote_host: str = "localhost",
+        local_host: str = "localhost",
+    ) -> Iterator[None]:
+        self.open()
+        there = (remote_host, remote_port or local_port)
+        if self.node.local and there == (local_host, local_port):  # it would lead to itself
+            yield
+            return
+        with Forwarder(self.node, self.settings, (local_host, local_port), there):
+            yield
+
+    def _needs_paramiko(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(
+            "a node is reached through OpenSSH, so sftp, forward_remote, create_session and open_gateway "
+            "are not offered. Use run, put, get and forward_local."
+        )
+
+    sftp = forward_remote = create_session = open_gateway = _needs_paramiko
 
     def start(self, script: str, marker: str) -> tuple[Channel, bytes]:
-        """Runs a script that prints `marker` on a line. Returns its channel and the rest of that line."""
-        shell = ["/bin/sh", "-s"]
-        argv = (
-            shell if self.node.local else [*ssh.ssh_options(self.node, self.settings), self.node.host, *shell]
-        )
-        patience = 2 * self.settings.connect_timeout + 5
-        give_up = time.monotonic() + self.settings.connect_timeout
-        while True:
-            channel, began = _gate.start(
-                argv, script.encode(errors="surrogateescape"), self.settings.connect_timeout
-            )
-            try:
-                answer = channel.read_past(marker.encode(), patience)
-            except TimeoutError:
-                channel.close(0)
-                raise UnreachableError(
-                    f"no shell started within {patience:g} s. Look for a login script that waits for input: "
-                    + ssh.by_hand(self.node, self.settings)
-                ) from None
-            if answer:
-                _gate.note_login(began)
-                channel.logged_in = True
-                self.login_prints = bool(answer[0])
-                return channel, answer[1]
-            errors = channel.errors()
-            channel.close(0)
-            if not ssh.was_turned_away(errors) or time.monotonic() > give_up:
-                cause = ssh.explain(errors, self.node, self.settings)
-                raise UnreachableError(cause, is_refusal=ssh.is_refusal(errors))
-            time.sleep(random.uniform(0.1, 0.5))
+        return self._login.start(script, marker)
 
-    def run(
-        self, command: str, *, env: Mapping[str, str] | None = None, timeout: float | None = None
-    ) -> Result:
-        """Runs a script under sh, with no agent. Both streams arrive as `stdout`, in their order."""
-        marker = new_marker()
-        exports = "".join(f"export {name}={quote(value)}; " for name, value in (env or {}).items())
-        channel, _ = self.start(_RUN.format(marker=marker, script=exports + command), marker)
-        try:
-            output, status = _read_output(channel, marker.encode(), timeout)
-        except TimeoutError:
-            raise NodeError(f"the command was ended after {timeout:g} s") from None
-        finally:
-            channel.close(4)
-        return Result(connection=self, command=command, stdout=output, exited=status, hide=("stdout",))
+    @property
+    def settings(self) -> SshSettings:
+        return self._login.settings
+
+    @property
+    def login_prints(self) -> bool:
+        return self._login.prints
 
 
-def _read_output(channel: Channel, marker: bytes, timeout: float | None) -> tuple[str, int]:
-    deadline = time.monotonic() + (timeout or math.inf)
-    ending = re.compile(marker + rb" (\d+)\n")
-    output = bytearray()
-    dropped = 0
-    while not (end := ending.search(output, max(0, len(output) - CHUNK - 100))):
-        if len(output) > 2 * MAX_OUTPUT:
-            dropped += len(output) - MAX_OUTPUT
-            del output[:-MAX_OUTPUT]
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        data = channel.read(deadline - time.monotonic())
-        if not data:
-            raise UnreachableError("the connection was lost while the command ran")
-        output += data
-    notice = f"[the first {dropped:,} bytes are left out]\n" if dropped else ""
-    return notice + output[: end.start()].decode(errors="replace"), int(end[1])
+class _Transfer(fabric.transfer.Transfer):  # type: ignore[misc]
+    sftp: RemoteFiles = None  # type: ignore[assignment]
+
+    def __init__(self, connection: NodeConnection) -> None:
+        super().__init__(connection)
+        self.sftp = RemoteFiles(connection._login)
+
+
+def _as_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def _from_home(path: str | os.PathLike[str] | None) -> str | None:
+    """SFTP knows no `~`, but a node's workdir begins with one. Relative paths start at home."""
+    text: str | None = _as_text(path)
+    return (text[2:] or ".") if text and (text == "~" or text.startswith("~/")) else text

@@ -1,48 +1,132 @@
-"""Runs one command on many nodes, and groups the nodes that answered alike."""
+"""Runs one command on many nodes at once, with no agent."""
 
-from typing import Any
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
 
 from ..common.command import assignments, quote
+from ..common.environment import exports
+from ..common.wire import CHUNK
 from ..config.placeholders import Command
+from ..debug import start_thread
 from ..errors import NodeError
-from ..inventory.inventory import Inventory
 from ..inventory.node import Node
-from .connection import NodeConnection, shell_path
+from .channel import Channel, closing_on_interrupt
+from .connection import NodeConnection
 from .group import NodeGroup
+from .script import RemoteScript, shell_path
+
+MAX_OUTPUT = 16 * 2**20
+
+OnLine = Callable[[str, str], None]
+"""Takes a node's alias and a line of its output. It is called by one thread at a time."""
+
+
+class Finished(NamedTuple):
+    exit_code: int
+    output: str
+    """Both streams, in their order."""
 
 
 def run_everywhere(
-    inventory: Inventory, nodes: list[Node], command: Command, timeout: float | None
-) -> list[dict[str, Any]]:
-    def run(connection: NodeConnection) -> dict[str, Any]:
-        result = connection.run(_script(connection.node, command), env=connection.node.env, timeout=timeout)
-        return {"exit_code": result.exited, "output": result.stdout, "error": None}
+    group: NodeGroup,
+    command: Command,
+    timeout: float | None,
+    stdin: IO[bytes] | None = None,
+    on_line: OnLine | None = None,
+) -> dict[str, Finished | NodeError]:
+    one_at_a_time = threading.Lock()
 
-    return [
-        {"alias": alias}
-        | (
-            {"exit_code": None, "output": "", "error": str(answer)}
-            if isinstance(answer, NodeError)
-            else answer
-        )
-        for alias, answer in NodeGroup(nodes, inventory.ssh).each(run).items()
-    ]
+    def run(connection: NodeConnection) -> Finished:
+        def tell(line: str) -> None:
+            with one_at_a_time:
+                assert on_line
+                on_line(connection.node.alias, line)
+
+        with RemoteScript(connection._login, _script(connection.node, command), stdin=bool(spool)) as script:
+            feeder = start_thread(lambda: _feed(spool, script.channel)) if spool else None
+            try:
+                chunks = script.output(timeout)
+                output = _keep_the_end(_telling_lines(chunks, tell) if on_line else chunks)
+                return Finished(script.checked_status(), output)
+            except TimeoutError:
+                raise NodeError(f"the command was ended after {timeout:g} s") from None
+            finally:
+                if feeder:
+                    script.close()
+                    feeder.join()
+
+    with contextlib.ExitStack() as stack, closing_on_interrupt():
+        # On disk, since it may be large and each node reads it at its own speed.
+        spool = stack.enter_context(tempfile.TemporaryFile()) if stdin else None
+        if stdin and spool:
+            shutil.copyfileobj(stdin, spool)
+            spool.flush()
+        return group.each(run)
 
 
 def _script(node: Node, command: Command) -> str:
     # Before the first sync there is no workdir, and the command runs at home.
-    enter = f"cd && {{ cd -- {shell_path(node.workdir)} 2>/dev/null || :; }}; "
+    enter = f"{exports(node.env)}cd && {{ cd -- {shell_path(node.workdir)} 2>/dev/null || :; }}; "
     if "argv" in command.spec:
-        return enter + "exec " + " ".join(quote(word[0]) for word in command.spec["argv"])
-    # The node's shell fills in the values, because only it knows what `~` is.
-    values = {"node": quote(node.alias), "python": shell_path(node.python)}
-    return f"{enter}{assignments(command.spec, values)}eval {quote(command.spec['sh'])}"
+        return enter + "exec " + " ".join(_word(parts, node) for parts in command.spec["argv"])
+    return f"{enter}{assignments(command.spec, _values(node))}eval {quote(command.spec['sh'])}"
 
 
-def group_alike(answers: list[dict[str, Any]]) -> dict[tuple[int, str], list[str]]:
-    """Aliases by exit code and output."""
-    groups: dict[tuple[int, str], list[str]] = {}
-    for answer in answers:
-        if answer["error"] is None:
-            groups.setdefault((answer["exit_code"], answer["output"]), []).append(answer["alias"])
-    return groups
+def _values(node: Node) -> dict[str, str]:
+    """The node's shell fills these in, because only it knows what `~` is."""
+    return {"node": quote(node.alias), "python": shell_path(node.python)}
+
+
+def _word(parts: list[str], node: Node) -> str:
+    pieces = (
+        f'"$(printf %s {_values(node)[part]})"' if position % 2 else quote(part)
+        for position, part in enumerate(parts)
+    )
+    return "".join(pieces)
+
+
+def _feed(spool: IO[bytes], channel: Channel) -> None:
+    offset = 0
+    with contextlib.suppress(ValueError):  # after Ctrl-C the file is closed under us
+        while channel.is_taking_input and (data := os.pread(spool.fileno(), CHUNK, offset)):
+            channel.write(data)
+            offset += len(data)
+        channel.hang_up()
+
+
+def _telling_lines(chunks: Iterator[bytes], tell: Callable[[str], None]) -> Iterator[bytes]:
+    """Passes the chunks on. A carriage return ends a line too, so that a progress bar shows."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), translate=True)
+    unfinished = ""
+    try:
+        for chunk in chunks:
+            *lines, unfinished = (unfinished + decoder.decode(chunk)).split("\n")
+            if len(unfinished) > CHUNK:
+                lines, unfinished = [*lines, unfinished], ""
+            for line in lines:
+                tell(line)
+            yield chunk
+    finally:
+        if unfinished := unfinished + decoder.decode(b"", final=True):
+            tell(unfinished.removesuffix("\n"))
+
+
+def _keep_the_end(chunks: Iterator[bytes]) -> str:
+    output = bytearray()
+    dropped = 0
+    for chunk in chunks:
+        if len(output) > 2 * MAX_OUTPUT:
+            dropped += len(output) - MAX_OUTPUT
+            del output[:-MAX_OUTPUT]
+        output += chunk
+    notice = f"[the first {dropped:,} bytes are left out]\n" if dropped else ""
+    return notice + output.decode(errors="replace")

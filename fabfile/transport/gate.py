@@ -46,18 +46,22 @@ class LoginGate:
     WIDTH = 16
 
     def __init__(self) -> None:
-        self._places = FifoSemaphore(self.WIDTH)
+        self._slots = FifoSemaphore(self.WIDTH)
         self._usual_seconds = 0.25
 
-    def start(self, argv: list[str], script: bytes, connect_timeout: float) -> tuple[Channel, float]:
-        """Also returns when it began."""
-        with self._places:
+    def start(self, argv: list[str], script: bytes, connect_timeout: float, terminal: bool = False) -> tuple[Channel, float]:
+        """Starts `argv` and sends it `script`. Returns the channel, and the time when it began."""
+        with self._slots:
             began = time.monotonic()
-            channel = Channel(argv)
-            channel.write(script)
-            channel.wait_for_data(max(0.25, min(2 * self._usual_seconds, connect_timeout / 4)))
+            channel = Channel(argv, terminal=terminal)
+            try:
+                channel.write(script)
+                channel.wait_for_data(max(0.25, min(2 * self._usual_seconds, connect_timeout / 4)))
+            except BaseException:
+                channel.close(0)
+                raise
         return channel, began
 
     def note_login(self, began: float) -> None:
-        """Slow logins make the gate more patient, or they would pile up until live nodes timed out."""
+        """After slow logins the gate waits longer, or they would pile up until live nodes timed out."""
         self._usual_seconds = 0.8 * self._usual_seconds + 0.2 * (time.monotonic() - began)

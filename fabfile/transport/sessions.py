@@ -11,6 +11,7 @@ from ..inventory.names import fold_reasons
 from ..inventory.node import Node
 from ..protocol.request import Reply, Request
 from .agent_client import AgentClient
+from .channel import closing_on_interrupt
 from .group import NodeGroup, failures
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class SessionPool:
         self.nodes: dict[str, Node] = {alias: each.node for alias, each in self._connections.items()}
         self.agents: dict[str, AgentClient] = {}
         """The logins that are open."""
+        self._times_closed = 0
         self.silence = 3 * ssh.connect_timeout
         """After this long without a word, each side takes the other for gone."""
 
@@ -41,6 +43,8 @@ class SessionPool:
         self.close()
 
     def close(self) -> None:
+        """Closes every login, and those that other threads are still making. The pool can be used again."""
+        self._times_closed += 1
         for agent in list(self.agents.values()):
             agent.channel.hang_up()
         for alias in list(self.agents):
@@ -54,6 +58,7 @@ class SessionPool:
     def agent(self, alias: str) -> AgentClient:
         """The node's open login, or a new one."""
         if not (agent := self.agents.get(alias)):
+            times_closed = self._times_closed
             agent = AgentClient(self._connections[alias])
             try:
                 if self._on_login:
@@ -62,6 +67,9 @@ class SessionPool:
                 agent.close()
                 raise
             self.agents[alias] = agent
+            if times_closed != self._times_closed:
+                self.drop(alias, 0)
+                raise UnreachableError("its login was no longer wanted")
         return agent
 
     def drop(self, alias: str, timeout: float = 5) -> None:
@@ -98,11 +106,11 @@ class SessionPool:
                 if not keep:
                     self.drop(alias)
 
-        group = NodeGroup((), self._ssh)
-        group.extend(
+        group = NodeGroup.from_connections(
             self._connections[alias] for alias in dict.fromkeys(self.nodes if aliases is None else aliases)
         )
-        return group.each(lambda connection: visit(connection.node.alias))
+        outcomes: dict[str, T | NodeError] = group.each(lambda connection: visit(connection.node.alias))
+        return outcomes
 
     def log_in(self, aliases: Iterable[str] | None = None) -> dict[str, str]:
         """Logs in to those nodes, or all, that have no open login. Returns why it failed, by alias."""
@@ -121,7 +129,8 @@ def visit_once(
     nodes: Iterable[Node], ssh: SshSettings, work: Callable[[AgentClient], T]
 ) -> dict[str, T | NodeError]:
     """Logs in to each node, does `work` there, and logs out."""
-    return SessionPool(nodes, ssh).each(work, keep=False)
+    with closing_on_interrupt():
+        return SessionPool(nodes, ssh).each(work, keep=False)
 
 
 def node_failures(errors: dict[str, str]) -> FleetError:
