@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ..transport.forwarding import Forwarder
     from ..transport.group import NodeGroup
 
-_KEEP_SECONDS = 12 * 3600
+_KEEP_SECONDS = 12 * 3600.0
 _MOST_SECONDS = 366 * 86400
 
 
@@ -98,7 +98,11 @@ class RemoteMethods(ClusterBase):
         try:
             return Forwarder(node, settings, ("127.0.0.1", here), ("localhost", there), self._scope.say)
         except OSError as error:
-            cause = "is taken" if error.errno == errno.EADDRINUSE else f"cannot be used ({os.strerror(error.errno or 0)})"
+            cause = (
+                "is taken"
+                if error.errno == errno.EADDRINUSE
+                else f"cannot be used ({os.strerror(error.errno or 0)})"
+            )
             raise InputError(
                 f"port {here} of this machine {cause}. Choose another with --local-port, or 0 for any."
             ) from None
@@ -114,7 +118,9 @@ class RemoteMethods(ClusterBase):
         if seconds > _MOST_SECONDS or (close and keep is not None):
             raise InputError("--close takes no --keep" if close else "--keep: expected at most a year")
         if not inventory.ssh.multiplex:
-            raise InputError("a login can be kept only if it is shared. Remove 'multiplex: no' from hosts.yaml.")
+            raise InputError(
+                "a login can be kept only if it is shared. Remove 'multiplex: no' from hosts.yaml."
+            )
         submitter = None if scope.names_nodes else read_slurm_settings(inventory).login
         has_nodes = not submitter or any(node.enabled for node in inventory.nodes.values())
         nodes = [*([submitter] if submitter else []), *(scope.nodes if has_nodes else [])]

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
-import time
-import weakref
 from collections.abc import Iterator
 from typing import IO, Any, NoReturn
 
 import fabric
 import fabric.transfer
-import invoke
+from invoke.config import Config
+from invoke.context import Context
 
-from ..debug import log
-from ..errors import UnreachableError
 from ..inventory.inventory import SshSettings
 from ..inventory.node import Node
-from . import ssh
-from .channel import Channel, close_together
+from .channel import Channel
 from .files import RemoteFiles
 from .forwarding import Forwarder
 from .login import Login
@@ -29,14 +24,13 @@ from .script import new_marker, shell_path
 __all__ = ["NodeConnection", "new_marker", "shell_path"]
 
 
-
 class NodeConnection(fabric.Connection):  # type: ignore[misc]
     """A node, over SSH or on this machine. Beyond Fabric's own names, only `node` is public."""
 
     node: Node
     _login: Login
 
-    def __init__(self, node: Node, settings: SshSettings, config: invoke.Config | None = None) -> None:
+    def __init__(self, node: Node, settings: SshSettings, config: Config | None = None) -> None:
         """`config` is a task's own, whose defaults for `run`, `sudo` and `timeouts` then apply here."""
         defaults = {key: config._config[key] for key in ("run", "sudo", "timeouts")} if config else None
         # A config of its own, since Fabric's constructor empties and refills it, which other threads would see.
@@ -66,7 +60,7 @@ class NodeConnection(fabric.Connection):  # type: ignore[misc]
         if "watchers" in kwargs:  # Invoke adds the password's to the caller's list
             kwargs["watchers"] = list(kwargs["watchers"])
         # A context without prefixes, since the runner puts ours before the word sudo.
-        return invoke.Context(self.config)._sudo(NodeRunner(self, self._login), command, **kwargs)
+        return Context(self.config)._sudo(NodeRunner(self, self._login), command, **kwargs)
 
     def shell(self, **kwargs: Any) -> Any:
         return self.run('exec "${SHELL:-/bin/sh}" -l', pty=True, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import functools
 import io
 import os
 import shutil
@@ -52,7 +53,7 @@ def run_everywhere(
                 on_line(connection.node.alias, line)
 
         with RemoteScript(connection._login, _script(connection.node, command), stdin=bool(spool)) as script:
-            feeder = start_thread(lambda: _feed(spool, script.channel)) if spool else None
+            feeder = start_thread(functools.partial(_feed, spool, script.channel)) if spool else None
             try:
                 chunks = script.output(timeout)
                 output = _keep_the_end(_telling_lines(chunks, tell) if on_line else chunks)

@@ -10,12 +10,12 @@ import os
 import shutil
 import stat
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ..common.command import quote
 from ..common.wire import CHUNK
-from .script import RemoteScript
 from .login import Login
+from .script import RemoteScript
 
 _MODE_BITS = [0o400, 0o200, 0o100, 0o040, 0o020, 0o010, 0o004, 0o002, 0o001]
 _SPECIAL_BITS = {2: stat.S_ISUID, 5: stat.S_ISGID, 8: stat.S_ISVTX}
@@ -36,7 +36,9 @@ class RemoteFiles:
         letters = self._ask(f"ls -ldLn -- {quote(path)}", path)[:10].decode()
         mode = stat.S_IFDIR if letters[0] == "d" else stat.S_IFREG
         for at, letter in enumerate(letters[1:]):
-            mode |= (_MODE_BITS[at] if letter in "rwxst" else 0) | (_SPECIAL_BITS[at] if letter in "sStT" else 0)
+            mode |= (_MODE_BITS[at] if letter in "rwxst" else 0) | (
+                _SPECIAL_BITS[at] if letter in "sStT" else 0
+            )
         return os.stat_result((mode, *[0] * 9))
 
     def chmod(self, path: str, mode: int) -> None:

@@ -34,7 +34,9 @@ class Forwarder:
     ) -> None:
         """Listens at once. `say` is told whenever the far port cannot be reached."""
         self._node, self._settings, self._there, self._say = node, settings, there, say
-        self._listener = socket.create_server(here, family=socket.AF_INET6 if ":" in here[0] else socket.AF_INET)
+        self._listener = socket.create_server(
+            here, family=socket.AF_INET6 if ":" in here[0] else socket.AF_INET
+        )
         self.port: int = self._listener.getsockname()[1]
         self._refusal = f"nothing answers on its port {there[1]}, or its sshd forbids forwarding"
         self._closed = threading.Event()

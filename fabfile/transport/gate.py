@@ -49,7 +49,9 @@ class LoginGate:
         self._slots = FifoSemaphore(self.WIDTH)
         self._usual_seconds = 0.25
 
-    def start(self, argv: list[str], script: bytes, connect_timeout: float, terminal: bool = False) -> tuple[Channel, float]:
+    def start(
+        self, argv: list[str], script: bytes, connect_timeout: float, terminal: bool = False
+    ) -> tuple[Channel, float]:
         """Starts `argv` and sends it `script`. Returns the channel, and the time when it began."""
         with self._slots:
             began = time.monotonic()

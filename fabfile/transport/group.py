@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any, TypeVar, cast
 
 import fabric
-import invoke
 from fabric.exceptions import GroupException
+from invoke.config import Config
 
-from ..common.limits import allow_more_files
+from ..common.limits import allow_more_files as allow_more_files
 from ..debug import start_thread
 from ..errors import NodeError
 from ..inventory.inventory import SshSettings
@@ -28,7 +28,12 @@ MAX_THREADS = 256
 class NodeGroup(fabric.Group):  # type: ignore[misc]
     """Works on its nodes at once, as Fabric's ThreadingGroup does. Beyond Fabric's names, `each` is public."""
 
-    def __init__(self, nodes: Iterable[Node] = (), settings: SshSettings | None = None, config: invoke.Config | None = None) -> None:
+    def __init__(
+        self,
+        nodes: Iterable[Node] = (),
+        settings: SshSettings | None = None,
+        config: Config | None = None,
+    ) -> None:
         super().__init__()
         self.extend(NodeConnection(node, settings or SshSettings(), config) for node in nodes)
 

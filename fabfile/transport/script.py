@@ -8,11 +8,9 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ..common.command import quote
 from ..errors import NodeError, UnreachableError
-
 from .login import Login
 
 # One brace group, so that the shell has read all of it before anything else is sent. The status travels in a
@@ -77,7 +75,9 @@ class RemoteScript:
         self._output_ended = threading.Event()
         self._login = login
         self.channel, _ = (
-            login.start_in_terminal(store_script(login, text), marker) if terminal else login.start(text, marker)
+            login.start_in_terminal(store_script(login, text), marker)
+            if terminal
+            else login.start(text, marker)
         )
         self.channel.heeds_hang_up = not stdin
         self.status: int | None = None

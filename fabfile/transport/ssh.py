@@ -52,7 +52,10 @@ _CAUSES = [
         f"the login was refused. {_PROMPT} Otherwise check user and identity, and unlock the key with "
         "ssh-add, until this needs no prompt: {ssh}",
     ),
-    ("Too many authentication failures", f"the login was refused after too many keys. Set its identity. {_PROMPT}"),
+    (
+        "Too many authentication failures",
+        f"the login was refused after too many keys. Set its identity. {_PROMPT}",
+    ),
     ("Could not resolve hostname", "its name is not known. Set host in hosts.yaml, or in your ssh config."),
     ("Connection refused", "the connection was refused. Check that sshd runs there, on this port: {ssh}"),
     ("timed out", "the connection timed out. " + _DEAD),

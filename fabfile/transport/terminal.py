@@ -26,7 +26,12 @@ def open_shell(node: Node, settings: SshSettings) -> int:
     )
     argv = ["/bin/sh", store_script(Login(node, settings), script)]
     if not node.local:
-        argv = [*ssh.ssh_options(node, settings, "RequestTTY=auto"), "-t" if os.isatty(0) else "-T", node.host, *argv]
+        argv = [
+            *ssh.ssh_options(node, settings, "RequestTTY=auto"),
+            "-t" if os.isatty(0) else "-T",
+            node.host,
+            *argv,
+        ]
     status = _run(argv)
     return status if status >= 0 else 128 - status
 
@@ -41,7 +46,9 @@ def log_in(node: Node, settings: SshSettings, keep: float) -> bool:
     log.debug("%s: logging in, with prompts", node.alias)
     _run([*ssh.ssh_options(node, settings, *options), "-f", "-N", node.host], subprocess.DEVNULL)
     if not ssh.ask_master(node, settings, "check", ours=True):
-        advice = "ssh has said why." if can_ask else "If it needs a password or a code, run login in a terminal."
+        advice = (
+            "ssh has said why." if can_ask else "If it needs a password or a code, run login in a terminal."
+        )
         raise UnreachableError(f"the login failed. {advice}")
     return True
 

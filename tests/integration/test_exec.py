@@ -1,5 +1,8 @@
+import random
+
 import pytest
 
+from fabfile import Cluster
 from support.waiting import wait_until
 
 
@@ -48,4 +51,47 @@ def test_ctrl_c_ends_the_command_on_the_nodes(fleet):
 def test_a_timeout_ends_the_command_on_the_nodes(fleet):
     fleet.add_nodes(a=1)
     assert "ended after 1 s" in fleet.run("exec", "--cmd", STUBBORN, "--timeout", "1s", expect=1).stderr
+    fleet.assert_no_processes()
+
+
+def test_path_is_extended_and_a_list_command_is_filled_in(fleet, monkeypatch):
+    monkeypatch.setenv("FABFLEET_TMP", str(fleet.tmp))
+    home = fleet.add_node("a", env={"PATH": "~/tools:$PATH"}, python="~/py thon").home
+    (home / "tools").mkdir()
+    (home / "tools/say").symlink_to("/bin/echo")
+    (answer,) = Cluster(fleet.root / "hosts.yaml").exec(["say", "on {node}:", "{python}!"])
+    assert answer.output == f"on a: {home}/py thon!\n"
+
+
+def test_stream_shows_lines_while_the_command_runs(fleet):
+    fleet.add_nodes(a=1, b=1)
+    gate = fleet.folder / "gate"
+    script = f"echo early; until [ -e '{gate}' ]; do sleep 0.02; done; printf '1%%\\rlast'; [ {{node}} = a ]"
+    running = fleet.start("exec", "--stream", "--cmd", script)
+    running.wait_for_text("a: early\n")
+    running.wait_for_text("b: early\n")
+    gate.touch()
+    done = running.finish(1)
+    assert [line for line in done.stdout.splitlines() if line[0] == "b"] == ["b: early", "b: 1%", "b: last"]
+    assert done.stderr == "b: exit 1\n"
+    both = fleet.run("exec", "--stream", "--json", "--nodes", "a", "--cmd", "echo x")
+    assert (both.json["nodes"][0]["output"], both.stderr) == ("x\n", "a: x\n")
+
+
+def test_stdin_reaches_every_node_whole_and_needs_no_python(fleet):
+    fleet.add_nodes(a=1, deaf=1)
+    fleet.add_node("bare", login_env={"PATH": "/nowhere"})
+    data = fleet.write("data", random.Random(1).randbytes(3_000_000))
+    with data.open("rb") as stdin:
+        done = fleet.run("exec", "--stdin", "--cmd", "[ {node} = deaf ] || /bin/cat > copy", stdin=stdin)
+    assert done.returncode == 0
+    for alias in ("a", "bare"):
+        assert (fleet.servers[alias].home / "copy").read_bytes() == data.read_bytes()
+
+
+def test_a_killed_controller_leaves_no_command_that_was_given_stdin(fleet):
+    (server,) = fleet.add_nodes(a=1)
+    running = fleet.start("exec", "--stdin", "--cmd", STUBBORN)
+    wait_until((server.home / "started").exists)
+    running.kill()
     fleet.assert_no_processes()

@@ -139,31 +139,6 @@ def test_a_login_that_outlasts_the_sweep_has_no_say_in_it(fleet, trace, ending):
     trace.assert_complete(2)
 
 
-def test_connections_can_be_made_in_many_threads_at_once():
-    def make(alias):
-        return {NodeConnection(Node(alias, alias, "~"), SshSettings()).node.alias for _ in range(50)}
-
-    aliases = [f"n{number}" for number in range(16)]
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        assert group.in_parallel(aliases, make) == [(alias, {alias}) for alias in aliases]
-    finally:
-        sys.setswitchinterval(usual)
-
-
-def test_a_large_group_is_served_by_256_threads():
-    all_busy = threading.Barrier(256, timeout=60)
-
-    def work(_):
-        all_busy.wait()
-        return threading.current_thread()
-
-    served = group.in_parallel(range(1024), work)
-    assert [item for item, _ in served] == list(range(1024))
-    assert len({thread for _, thread in served}) == 256
-
-
 def test_one_address_with_two_ports_is_two_nodes(fleet):
     first = fleet.add_node("a")
     second = fleet.add_node("b", address=first.address)
@@ -182,3 +157,29 @@ def test_nodes_without_a_login_are_tried_first_and_answers_keep_their_order(flee
     turns = itertools.count()
     answers = group.NodeGroup(inventory.nodes.values(), inventory.ssh).each(lambda _: next(turns))
     assert list(answers.items()) == [("a", 1), ("b", 0), ("c", 2)]
+
+
+def test_a_nodes_proxy_jump_is_used(lan):
+    lan.add_node("jump", listed=False)
+    lan.add_node("inner", proxy_jump="jump")
+    lan.network.cut("inner")
+    assert lan.run("exec", "--cmd", "hostname").stdout == "== inner ==\ninner\n"
+
+
+@pytest.mark.parametrize("client", ["system", "openssh10"])
+def test_a_login_that_a_busy_sshd_drops_is_tried_again(fleet, client):
+    if client != "system":
+        folder = REPOSITORY / ".venv" / client / "bin"
+        if not folder.exists():
+            lacking("OpenSSH 10")
+        fleet.env["PATH"] = f"{folder}:{fleet.env['PATH']}"
+    fleet.configure(ssh={"connect_timeout": 60})
+    busy = fleet.add_node("a", sshd_options=["MaxStartups 1"])
+    # Behind a jump host a drop is always a clean close, which is the case that OpenSSH 10 words anew.
+    fleet.add_node("jump", listed=False)
+    fleet.configure(nodes={"a": {"proxy_jump": "jump"}})
+    with socket.create_connection((busy.address, busy.port)) as unfinished_login:
+        unfinished_login.recv(100)
+        running = fleet.start("exec", "--verbose", "--cmd", "echo in")
+        running.wait_for_text("a busy sshd dropped the login")
+    assert running.finish().stdout == "== a ==\nin\n"

@@ -31,6 +31,16 @@ def add_user(host, folder, home):
         os.lchown(path, UID, UID)
 
 
+def allow_sudo(server):
+    """The real sudo, for the ordinary user of that server, with a password each time."""
+    need("sudo")
+    host, folder = server.namespace, server.folder / "accounts"
+    rules = f"Defaults timestamp_timeout=0, !lecture, !fqdn, !syslog\n{USER} ALL=(ALL) SETENV: ALL\n"
+    replace_file(host, folder, "/etc/sudoers", rules, 0o440)
+    replace_file(host, folder, "/etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n")
+    host.sh("mount -t tmpfs -o mode=755 none /run; mkdir /run/sshd; mount -t tmpfs none /var/lib/sudo")
+
+
 def open_the_way(host, *folders):
     """Lets every user reach these folders and our Python, though they lie in root's private ones."""
     wanted = sorted({Path(each).resolve() for each in (*folders, sys.prefix, sys.base_prefix)})

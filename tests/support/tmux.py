@@ -16,6 +16,9 @@ class Terminal:
     def type(self, line):
         subprocess.run([*self._tmux, "send-keys", "-l", line + "\n"], check=True)
 
+    def press(self, key):
+        subprocess.run([*self._tmux, "send-keys", key], check=True)
+
     def screen(self):
         return subprocess.check_output([*self._tmux, "capture-pane", "-p"], text=True)
 
