@@ -4,16 +4,12 @@ import itertools
 import os
 import shutil
 import socket
-import sys
-import threading
 
 import pytest
 
 from fabfile.common import processes as on_node
-from fabfile.inventory.inventory import Inventory, SshSettings
-from fabfile.inventory.node import Node
+from fabfile.inventory.inventory import Inventory
 from fabfile.transport import group
-from fabfile.transport.connection import NodeConnection
 from support import processes
 from support.fleet import REPOSITORY
 from support.sshd import make_key

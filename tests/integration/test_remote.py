@@ -47,7 +47,9 @@ def test_forward_listens_on_loopback_and_leaves_nothing_on_the_master(fleet, end
     fleet.add_node("a")
     with http.server.HTTPServer(("127.0.0.1", 0), Hello) as server:
         port = server.server_port
-        assert f"port {port} of this machine is taken" in fleet.run("forward", "--port", port, expect=2).stderr
+        assert (
+            f"port {port} of this machine is taken" in fleet.run("forward", "--port", port, expect=2).stderr
+        )
         running = fleet.start("forward", "--port", port, "--local-port", 0, "--json")
         running.wait_for_text("until Ctrl-C")
         here = int(running.text.split("127.0.0.1:")[1].split('"')[0])

@@ -32,5 +32,3 @@ def test_a_large_group_is_served_by_256_threads():
     served = group.in_parallel(range(1024), work)
     assert [item for item, _ in served] == list(range(1024))
     assert len({thread for _, thread in served}) == 256
-
-

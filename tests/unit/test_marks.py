@@ -11,7 +11,11 @@ PIECES = st.sampled_from([b"\xff", b"\xffmar", b"mark ", b".", b"text\n", None, 
 @given(st.lists(PIECES), st.integers(1, 20))
 def test_any_cut_gives_the_same_bytes_and_numbers(pieces, size):
     def spelled(piece):
-        return piece if isinstance(piece, bytes) else b"\xffmarker %s." % (b"" if piece is None else b"%d" % piece)
+        return (
+            piece
+            if isinstance(piece, bytes)
+            else b"\xffmarker %s." % (b"" if piece is None else b"%d" % piece)
+        )
 
     def flat(parts):
         return [each for part in parts for each in (part if isinstance(part, bytes) else [str(part)])]
