@@ -14,7 +14,7 @@ from .workers import OnOutput, as_on_line
 
 if TYPE_CHECKING:
     from ..gang.failure import Failure
-    from ..training.layout import Member, Seat
+    from ..training.layout import NodeRoles, PlannedProcess
     from .run import Run
 
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class LaunchedJob:
     run: Run | None
     """A job forms a run only if it is detached or has a name."""
-    processes: list[Seat]
+    processes: list[PlannedProcess]
     layout: str
     """A table of which process runs where."""
     restarts: int = 0
@@ -56,8 +56,8 @@ class TrainingMethods(ClusterBase):
         from ..gang.recorded import check_new_run
         from ..reports.training import layout_table
         from ..training.job import Job
-        from ..training.layout import seats
-        from ..training.recipe import PLACEHOLDERS, read_recipe
+        from ..training.layout import plan_processes
+        from ..training.settings import PLACEHOLDERS, read_settings
         from ..transport.sessions import SessionPool
         from .run import Run
 
@@ -79,27 +79,29 @@ class TrainingMethods(ClusterBase):
         )
         members = _members(scope, options)
         needs_command = not plan or options.has_command
-        recipe = read_recipe(
+        settings = read_settings(
             options, options.command(PLACEHOLDERS) if needs_command else literal_command(["true"])
         )
         if plan:
-            return LaunchedJob(None, seats(members), layout_table(members, seats(members), {}))
+            return LaunchedJob(
+                None, plan_processes(members), layout_table(members, plan_processes(members), {})
+            )
         check_new_run(inventory.project, options.get("run"))
         sync = None if inventory.is_empty or no_sync else Sync(inventory, scope.say)
         with SessionPool([member.node for member in members], inventory.ssh, preparing(sync)) as sessions:
-            job = Job(sessions, members, recipe, scope.say, as_on_line(on_output))
-            layout = layout_table(job.members, job.seats, job.addresses)
+            job = Job(sessions, members, settings, scope.say, as_on_line(on_output))
+            layout = layout_table(job.members, job.plan, job.addresses)
             layout += f"\nMPI uses {job.subnet}" if job.subnet else ""
             if on_layout:
                 on_layout(layout)
-            failure = job.carry_out(inventory.project, options.get("run"))
+            failure = job.execute(inventory.project, options.get("run"))
         return LaunchedJob(
-            Run(scope, job.run.folder) if job.run else None, job.seats, layout, job.restarts, failure
+            Run(scope, job.run.folder) if job.run else None, job.plan, layout, job.restarts, failure
         )
 
 
-def _members(scope: Scope, options: Options) -> list[Member]:
-    from ..training.layout import as_reached, one_worker_a_slot, read_cluster_file
+def _members(scope: Scope, options: Options) -> list[NodeRoles]:
+    from ..training.layout import as_reached, one_worker_a_slot, read_cluster_file, without_nodes
 
     if "config" not in options:
         members = one_worker_a_slot(scope.nodes)
@@ -107,4 +109,9 @@ def _members(scope: Scope, options: Options) -> list[Member]:
         raise InputError("--config names the nodes itself: leave out --nodes and -H")
     else:
         members = read_cluster_file(scope.inventory, options["config"])
+        if scope.choice.get("exclude"):
+            # The file's hosts may be excluded even where the inventory does not list them.
+            in_file = {"nodes": ",".join(member.alias for member in members), "strangers": True}
+            excluded = scope.inventory.excluded(scope.choice | in_file)
+            members = without_nodes(members, excluded, options["config"].text())
     return as_reached(members, scope.inventory, options.get("identity"))

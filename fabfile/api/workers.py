@@ -12,6 +12,7 @@ from .base import ClusterBase, public
 from .options import CommandLike, Options, PathLike, Time
 
 if TYPE_CHECKING:
+    from ..bench.runner import SkippedDesign
     from ..bench.summary import DesignRows
     from ..gang.failure import Failure
     from ..gang.gang import OnLine
@@ -44,7 +45,9 @@ class Benchmarked:
     """The good repeats."""
     designs: list[DesignRows]
     failed: list[dict[str, Any]]
-    skipped: list[dict[str, Any]]
+    skipped: list[SkippedDesign]
+    stopped: bool
+    """Whether `stop` ended it early."""
 
 
 class WorkerMethods(ClusterBase):
@@ -103,7 +106,7 @@ class WorkerMethods(ClusterBase):
         on_output: OnOutput | None = None,
     ) -> Benchmarked:
         """Times a coordinator and its workers for each design of a benchmark file, and returns at the end."""
-        from ..bench.series import Series
+        from ..bench.runner import BenchRunner
         from ..bench.summary import WALL, by_design, field_name
         from .run import Run
 
@@ -112,9 +115,19 @@ class WorkerMethods(ClusterBase):
             "bench", config=config, run=name, out=out, only=only, resume=resume, field=field, no_sync=no_sync
         )
         chosen = field_name(options.read("field", Value.text, WALL))
-        series = Series(scope.inventory, scope.nodes, options, scope.say, as_on_line(on_output))
-        series.run_all()
-        run = Run(scope, series.run)
+        excluded = scope.inventory.excluded(scope.choice)
+        runner = BenchRunner(
+            scope.inventory, scope.nodes, excluded, options, scope.say, as_on_line(on_output)
+        )
+        runner.run_all()
+        run = Run(scope, runner.run)
         return Benchmarked(
-            run, series.out, chosen, series.rows, by_design(series.rows), series.failed, series.skipped
+            run,
+            runner.out,
+            chosen,
+            runner.rows,
+            by_design(runner.rows),
+            runner.failed,
+            runner.skipped,
+            runner.stopped,
         )

@@ -12,6 +12,7 @@ from ..errors import InputError, suggest
 from ..runs.folder import RunFolder
 from ..runs.handle import Counts, RunHandle
 from . import rows
+from .stopping import stop_mark
 
 _STOP_SECONDS = 60
 _FOLLOW_PAUSE = 0.3
@@ -24,18 +25,23 @@ def log_path(run: RunFolder, design: int, repeat: int) -> Path:
 class BenchHandle(RunHandle):
     def _is_attached(self) -> bool:
         self.run.reload()
-        controller = self.run.info.get("controller")
-        return not self.run.finished and controller is not None and processes.is_alive(controller)
+        return not self.run.finished and self.run.has_controller
 
     def counts(self) -> Counts:
         attached, counts = self._is_attached(), super().counts()
         return counts if attached else replace(counts, running=0, queued=counts.queued + counts.running)
 
     def stop(self) -> dict[str, str]:
-        """Not with SIGINT, which a controller that a script started in the background ignores."""
-        if self._is_attached():
-            processes.send([self.run.info["controller"][0]], signal.SIGTERM)
-        with self.run.controlled(_STOP_SECONDS):
+        mark, give_up = stop_mark(self.run), time.monotonic() + _STOP_SECONDS
+        controller = self._is_attached() and self.run.info.get("controller")
+        if controller and processes.is_alive(controller):
+            # Only the first release names its process. It knows no mark, and may be ignoring SIGINT.
+            processes.send([controller[0]], signal.SIGTERM)
+        while self.run.has_controller and time.monotonic() < give_up:
+            mark.touch()  # It is renewed, because a controller that is just starting removes it.
+            time.sleep(0.05)
+        with self.run.controlled(1):
+            mark.unlink(missing_ok=True)
             if not self.run.finished:
                 self.run.update(finished=True, state="stopped")
         return {}

@@ -1,12 +1,26 @@
 """Which nodes the workers go to."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..transport.sessions import SessionPool
 
 MAX_WORKERS = 100_000
 
 Assignment = list[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a design's coordinator and workers run."""
+
+    coordinator: str
+    address: str
+    assignment: Assignment
+
+    @property
+    def aliases(self) -> list[str]:
+        return list(dict.fromkeys([self.coordinator, *(alias for alias, _ in self.assignment)]))
 
 
 def fill_nodes(

@@ -8,7 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..common.files import append_whole, locked
+from ..common.files import append_whole, flush
+from ..common.locks import locked
 from ..errors import InputError
 from ..runs.folder import RunFolder
 from .designs import identity
@@ -86,4 +87,4 @@ def append_row(path: Path, row: Row) -> None:
         end = file.seek(0, os.SEEK_END)
         unended = end and os.pread(file.fileno(), 1, end - 1) != b"\n"
         append_whole(file.fileno(), b"\n" * unended + json.dumps(row).encode() + b"\n", end)
-        os.fsync(file.fileno())
+        flush(file.fileno())

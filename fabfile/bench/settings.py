@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..common.environment import combine
 from ..config.loader import load_yaml
 from ..config.placeholders import NODE_NAMES, Command, compile_command
 from ..config.value import Section, Value
@@ -42,36 +43,39 @@ class Benchmark:
 
 
 def read_benchmark(inventory: Inventory, config: Value | None) -> Benchmark:
-    keys = _merged_keys(inventory, config)
+    defaults = inventory.keys.or_blank("bench").section(("config", *_KEYS))
+    own = _read_file(inventory, defaults, config)
+    keys = defaults if own is None else own.over(defaults, merge=["params"])
     designs = read_designs(keys.required("designs"), keys.or_blank("params"))
-    names = _BUILT_INS.union(*(design.contents for design in designs))
+    design_keys = {key for design in designs for key in design.contents}
+    names, on_node = _BUILT_INS | design_keys, NODE_NAMES - design_keys
     coordinator, lan_ip = _read_coordinator(inventory, keys.get("coordinator"))
     return Benchmark(
         coordinator=coordinator,
         lan_ip=lan_ip,
         port=keys.read("port", Value.port, 50600),
-        coordinator_command=compile_command(_command(keys, "coordinator_command"), names),
-        worker_command=compile_command(_command(keys, "worker_command"), names | {"id"}),
+        coordinator_command=compile_command(_command(keys, "coordinator_command"), names, on_node),
+        worker_command=compile_command(_command(keys, "worker_command"), names | {"id"}, on_node),
         ready=keys.optional("ready", _pattern),
         timeout=keys.read("timeout", Value.seconds, 1800.0),
         linger=keys.read("linger", Value.seconds, 10.0),
         cwd=keys.read("cwd", Value.inner_path, "."),
-        env=keys.read("env", Value.env, {}),
+        env=combine(*(layer["env"].env() for layer in (defaults, own) if layer and "env" in layer)),
         designs=designs,
     )
 
 
-def _merged_keys(inventory: Inventory, config: Value | None) -> Section:
-    defaults = inventory.keys.or_blank("bench").section(("config", *_KEYS))
+def _read_file(inventory: Inventory, defaults: Section, config: Value | None) -> Section | None:
+    """Returns None if hosts.yaml holds the whole benchmark."""
     if config:
         path = Path(config.text()).expanduser()
     elif "config" in defaults:
         path = Path(os.path.relpath(existing_file(defaults["config"], inventory.project.root)))
     elif "designs" in defaults:
-        return defaults
+        return None
     else:
         raise InputError(f"name a benchmark file with --config, or as config under bench: in {FILE_NAME}")
-    return load_yaml(path).section(_KEYS).over(defaults, merge=["params", "env"])
+    return load_yaml(path).section(_KEYS)
 
 
 def _command(keys: Section, key: str) -> Value:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
+from ..config.command_size import fields_of
+from ..config.fields import is_optional, name_of
 from ..config.placeholders import NODE_NAMES, Command
 from ..config.value import Section, Value
 from ..errors import InputError, Say
 from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.process import Process
-from ..gang.recorded import FIRST_BREATH, GangRun, check_new_run
+from ..gang.recorded import STARTUP_SECONDS, GangRun, check_new_run
 from ..inventory.inventory import Project
+from ..transport.logout import warn_about_logout
 from ..transport.sessions import SessionPool
 from .placement import MAX_WORKERS, Assignment, describe, fill_nodes, node_of_each
 
@@ -26,11 +28,6 @@ class Launched:
     assignment: Assignment
     failure: Failure | None
 
-    def as_json(self) -> dict[str, Any]:
-        workers = [{"id": at, "node": alias} for at, alias in enumerate(node_of_each(self.assignment))]
-        failure = self.failure and self.failure.as_json()
-        return {"run": self.run, "assignment": self.assignment, "workers": workers, "failure": failure}
-
 
 def launch_workers(
     sessions: SessionPool, project: Project, command: Command, options: Section, say: Say, on_line: OnLine
@@ -39,28 +36,32 @@ def launch_workers(
     attach = "attach" in options
     connect = options.read("connect", _host_and_port, "")
     timeout = options.optional("timeout", Value.seconds)
-    if "connect" in command.names and not connect:
+    required = [text for text in fields_of(command.spec) if not is_optional(text, PLACEHOLDERS)]
+    if not connect and any(name_of(text, PLACEHOLDERS) == "connect" for text in required):
         raise InputError("the command uses {connect}: give --connect HOST:PORT")
     if timeout and not attach:
         raise InputError("--timeout needs --attach. End detached workers with the task 'stop'.")
+    command.values({"id": 0, "connect": connect, "K": 1})  # A format that does not fit is refused early.
     check_new_run(project, options.get("run"))
     assignment = _place(sessions, options)
     aliases = [alias for alias, _ in assignment]
     sessions.require(aliases)
+    if not attach:
+        warn_about_logout(sessions, say, aliases)
     workers = _workers(node_of_each(assignment), command, connect)
     run = GangRun(project, options.get("run"), "workers", [sessions.nodes[alias] for alias in aliases])
     shown = on_line if attach else None
     with (
         run.controlled(),
-        Gang(sessions, aliases, on_line=shown, timeout=timeout, record=run.folder.id) as gang,
+        Gang(sessions, aliases, on_line=shown, timeout=timeout, record=run.description) as gang,
     ):
-        run.follow(gang, workers)
+        run.track(gang, workers)
         if attach:
             say(f"Run {run.folder.name}: {describe(assignment)}. Ctrl-C ends the workers.")
         gang.start(workers)
         if attach:
             gang.wait()
-        elif gang.wait_ready() and not gang.wait(patience=FIRST_BREATH) and not gang.failure:
+        elif gang.wait_ready() and not gang.wait(timeout=STARTUP_SECONDS) and not gang.failure:
             run.release()
     return Launched(run.folder.name, assignment, gang.failure)
 
@@ -83,9 +84,9 @@ def _place(sessions: SessionPool, options: Section) -> Assignment:
 
 def _workers(nodes: list[str], command: Command, connect: str) -> list[Process]:
     def worker(number: int, alias: str) -> Process:
-        values = {"id": str(number), "connect": connect, "K": str(len(nodes))}
-        env = {f"FABFLEET_{name.upper()}": text for name, text in values.items()}
-        return Process(alias, "worker", number, command, values, env)
+        values = {"id": number, "connect": connect, "K": len(nodes)}
+        env = {f"FABFLEET_{name.upper()}": str(value) for name, value in values.items()}
+        return Process(alias, "worker", number, command, command.values(values), env)
 
     return [worker(number, alias) for number, alias in enumerate(nodes)]
 

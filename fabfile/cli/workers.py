@@ -83,6 +83,8 @@ def bench(flags: Flags) -> int:
         done = flags.cluster.bench(
             on_output=line_printer(True) if "verbose" in flags else None, **flags.arguments()
         )
+    if done.stopped:
+        raise KeyboardInterrupt  # It ends as it does on Ctrl-C.
     groups, field = done.designs, done.field
     document = {"run": done.run.name, "out": str(done.out), "field": field, "ok": len(done.rows)}
     details = {"designs": [g.as_json(field) for g in groups], "failed": done.failed, "skipped": done.skipped}

@@ -7,12 +7,23 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Interface, IPv4Network, ip_address
-from typing import Any
+from typing import TypeVar
 
-from ..transport.group import failures, in_parallel
+from ..debug import log
+from ..protocol.gang.network import (
+    CloseListener,
+    DescribeNetwork,
+    Listener,
+    NetworkFacts,
+    OpenListener,
+    TryListeners,
+)
+from ..transport.group import failures, in_parallel, successes
 from ..transport.sessions import SessionPool, node_failures
 
-_DIAL_SECONDS = 3
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 3
 _MAX_CALLERS = 32
 _VIRTUAL = re.compile(r"docker|br-|virbr|veth|cni|flannel|podman|lxc|lxd|vmnet|vboxnet|bridge1\d\d")
 
@@ -35,14 +46,14 @@ class Address:
 def find_addresses(
     sessions: SessionPool, aliases: Iterable[str], wanted: Iterable[str] | None = None
 ) -> dict[str, Address]:
-    """For `wanted`, or all `aliases`, as the rest of `aliases` reach them. A node's lan_ip is taken on trust.
-    Nodes that are all one machine get its loopback."""
+    """The addresses of `wanted`, or of all `aliases`, at which the rest of `aliases` reach them.
+
+    A node's lan_ip is taken on trust. Nodes that are all one machine get its loopback.
+    """
     aliases = list(dict.fromkeys(aliases))
     targets = aliases if wanted is None else list(wanted)
     given = {alias: sessions.nodes[alias].lan_ip for alias in aliases}
-    facts = _ask(
-        aliases, lambda alias: sessions.untyped_call(alias, "gang.network.describe", lan_ip=given[alias])
-    )
+    facts = _ask(aliases, lambda alias: sessions.call(alias, DescribeNetwork(lan_ip=given[alias])))
     options = candidates(facts)
     found = {alias: options[alias][0] for alias in targets if given[alias] and options[alias]}
     if len({fact["machine"] for fact in facts.values()}) == 1:
@@ -50,19 +61,21 @@ def find_addresses(
     unknown = [alias for alias in targets if alias not in found]
     if lacking := [alias for alias in unknown if not options[alias]]:
         raise node_failures(dict.fromkeys(lacking, "no IPv4 address is its own alone. Set its lan_ip."))
-    with _Beacons(sessions, aliases, unknown) as beacons:
-        found |= _choose({alias: options[alias] for alias in unknown}, shared_networks(options), beacons.test)
+    with _Listeners(sessions, aliases, unknown) as listeners:
+        found |= _choose(
+            {alias: options[alias] for alias in unknown}, shared_networks(options), listeners.test
+        )
     return {alias: found[alias] for alias in targets}
 
 
-def _ask(aliases: Iterable[str], question: Callable[[str], Any]) -> dict[str, Any]:
+def _ask(aliases: Iterable[str], question: Callable[[str], T]) -> dict[str, T]:
     answers = dict(in_parallel(aliases, question))
     if errors := failures(answers):
         raise node_failures(errors)
-    return answers
+    return successes(answers)
 
 
-def _address(ip: str, fact: dict[str, Any]) -> Address:
+def _address(ip: str, fact: NetworkFacts) -> Address:
     for name, own, prefix in fact["interfaces"]:
         network = IPv4Interface((own, prefix)).network
         if own == ip or (network.is_loopback and ip.startswith("127.")):
@@ -70,14 +83,14 @@ def _address(ip: str, fact: dict[str, Any]) -> Address:
     return Address(ip, None, None, fact["machine"])
 
 
-def candidates(facts: dict[str, dict[str, Any]]) -> dict[str, list[Address]]:
-    """Best first, and never an address that two machines have, such as docker0's."""
+def candidates(facts: dict[str, NetworkFacts]) -> dict[str, list[Address]]:
+    """Each node's addresses, best first. One that two machines have, such as docker0's, is left out."""
     machines: dict[str, set[str]] = {}
     for fact in facts.values():
         for _, ip, _ in fact["interfaces"]:
             machines.setdefault(ip, set()).add(fact["machine"])
 
-    def of_node(fact: dict[str, Any]) -> list[Address]:
+    def of_node(fact: NetworkFacts) -> list[Address]:
         if fact["lan_ip"]:
             return [_address(fact["lan_ip"], fact)]
         ips = [ip for _, ip, _ in fact["interfaces"]] or [fact["login_ip"]]
@@ -93,7 +106,7 @@ def candidates(facts: dict[str, dict[str, Any]]) -> dict[str, list[Address]]:
 
 
 def shared_networks(options: dict[str, list[Address]]) -> list[IPv4Network]:
-    """Those in which every node has an address."""
+    """The networks in which every node has an address."""
     networks = dict.fromkeys(each.network for own in options.values() for each in own if each.network)
     return [net for net in networks if all(any(a.lies_in(net) for a in own) for own in options.values())]
 
@@ -103,13 +116,14 @@ def _choose(
     shared: list[IPv4Network],
     test: Callable[[dict[str, Address]], dict[str, Address]],
 ) -> dict[str, Address]:
-    """One network for all if any works, and otherwise for each node what most of the others reach."""
+    """Takes one network for all if any works, and otherwise each node's most widely reached address."""
     tried: dict[str, dict[str, Address]] = {alias: {} for alias in options}
 
     def attempt(choice: dict[str, Address]) -> dict[str, Address]:
         new = {alias: each for alias, each in choice.items() if each.ip not in tried[alias]}
         for alias, result in test(new).items():
             tried[alias][result.ip] = result
+            log.debug("%s: %d nodes cannot reach it at %s", alias, len(result.unreached_by), result.ip)
         return {alias: tried[alias][each.ip] for alias, each in choice.items()}
 
     def best(alias: str) -> Address:
@@ -127,7 +141,7 @@ def _choose(
     return {alias: best(alias) for alias in options}
 
 
-class _Beacons:
+class _Listeners:
     """A listener on each node whose address is sought, for as long as the search takes."""
 
     def __init__(self, sessions: SessionPool, aliases: list[str], targets: list[str]) -> None:
@@ -136,19 +150,17 @@ class _Beacons:
         self._tokens = {alias: os.urandom(8).hex() for alias in targets}
         self._ports: dict[str, int] = {}
 
-    def __enter__(self) -> _Beacons:
+    def __enter__(self) -> _Listeners:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is KeyboardInterrupt:  # calls may be under way, and the sessions is about to hang up
+        if kind is KeyboardInterrupt:  # Requests may be under way, and the logins are about to close.
             return
         still_up = [alias for alias in self._ports if alias in self._sessions.agents]
-        in_parallel(still_up, lambda alias: self._sessions.untyped_call(alias, "gang.network.close_beacon"))
+        in_parallel(still_up, lambda alias: self._sessions.call(alias, CloseListener()))
 
     def _open(self, alias: str) -> None:
-        self._ports[alias] = self._sessions.untyped_call(
-            alias, "gang.network.open_beacon", token=self._tokens[alias]
-        )
+        self._ports[alias] = self._sessions.call(alias, OpenListener(token=self._tokens[alias]))
 
     def test(self, choice: dict[str, Address]) -> dict[str, Address]:
         _ask([alias for alias in choice if alias not in self._ports], self._open)
@@ -158,14 +170,17 @@ class _Beacons:
             for caller in (self._aliases[at + 1 :] + self._aliases[:at])[:_MAX_CALLERS]:
                 calls.setdefault(caller, []).append(target)
 
-        def dial(caller: str) -> dict[str, bool]:
-            beacons = [(choice[each].ip, self._ports[each], self._tokens[each]) for each in calls[caller]]
-            answered = self._sessions.untyped_call(
-                caller, "gang.network.dial", beacons=beacons, patience=_DIAL_SECONDS
+        def connect(caller: str) -> dict[str, bool]:
+            listeners = [
+                Listener(address=choice[each].ip, port=self._ports[each], token=self._tokens[each])
+                for each in calls[caller]
+            ]
+            answered = self._sessions.call(
+                caller, TryListeners(listeners=listeners, timeout=_CONNECT_SECONDS)
             )
             return dict(zip(calls[caller], answered, strict=True))
 
-        reached = _ask(calls, dial)
+        reached = _ask(calls, connect)
         return {
             target: replace(each, unreached_by=tuple(c for c in reached if not reached[c].get(target, True)))
             for target, each in choice.items()

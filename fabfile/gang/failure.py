@@ -62,13 +62,15 @@ def exit_failure(progress: Progress, what: str = "") -> Failure:
 
 
 def describe_exit(code: int) -> str:
-    # Only the signals whose numbers Linux and macOS agree on.
+    # These are the signals whose numbers Linux and macOS agree on.
     names = {1: "HUP", 2: "INT", 3: "QUIT", 4: "ILL", 6: "ABRT", 8: "FPE", 9: "KILL", 11: "SEGV", 15: "TERM"}
     name = names.get(code - 128)
     return f"ended with status {code}" + (f" (SIG{name})" if name else "")
 
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
-    """The earliest, passing over those that lost a peer: a crashing program may close its sockets long
-    before it exits, so that its victims exit first."""
+    """The earliest failure, passing over those that only lost a peer.
+
+    A crashing program may close its sockets long before it exits, so that its peers exit first.
+    """
     return min(failures, key=lambda failure: (failure.blames_a_peer, failure.at), default=None)

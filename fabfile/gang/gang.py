@@ -17,18 +17,29 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from ..common.processes import GRACE
+from ..debug import log
+from ..protocol.gang.record import RunDescription
+from ..protocol.gang.supervisor import (
+    End,
+    Event,
+    ProcessSpec,
+    Release,
+    Rendezvous,
+    Start,
+    Supervise,
+    unpack_output,
+)
 from ..transport.sessions import SessionPool
 from .failure import Failure, exit_failure, first_cause
-from .link import Link
 from .process import STDERR, STDOUT, Process, Progress
+from .supervisor_client import SupervisorClient
 
 OnLine = Callable[[Process, int, str], None]
 """Gets the process, STDOUT or STDERR, and a line without its end. One call at a time, from any thread."""
 
-_SUSPECT_SECONDS = 2
+_PEER_FAILURE_SECONDS = 2
 """How long a failure that blames a peer waits for that peer's own."""
 
 
@@ -42,19 +53,19 @@ class Gang:
         *,
         on_line: OnLine | None = None,
         timeout: float | None = None,
-        record: str | None = None,
+        record: RunDescription | None = None,
         grace: float = GRACE,
     ) -> None:
-        """With `record`, a run's id, the nodes keep logs and exit statuses for GangHandle."""
+        """With `record`, the nodes keep the run's description, logs and exit statuses for GangHandle."""
         self.progress: dict[Process, Progress] = {}
         self._sessions = sessions
         self._aliases = list(dict.fromkeys(aliases))
         self._on_line = on_line
         self._timeout = timeout
-        self._arguments = {"silence": sessions.silence, "grace": grace, "record": record}
+        self._request = Supervise(silence=sessions.silence, grace=grace, record=record)
         self._deadline = math.inf
         self._numbered: list[Progress] = []
-        self._links: dict[str, Link] = {}
+        self._clients: dict[str, SupervisorClient] = {}
         self._failures: list[Failure] = []
         self._ended_at = math.inf
         self._fault: Exception | None = None
@@ -69,8 +80,8 @@ class Gang:
         try:
             for alias in () if self._failures else self._aliases:
                 agent = self._sessions.agents[alias]
-                self._links[alias] = Link(agent, self._arguments, self._on_frame, self._on_change)
-            self._wait_for(lambda: all(link.is_up for link in self._links.values()))
+                self._clients[alias] = SupervisorClient(agent, self._request, self._on_frame, self._on_change)
+            self._wait_for(lambda: all(client.is_up for client in self._clients.values()))
         except BaseException:
             self.end()
             raise
@@ -81,13 +92,13 @@ class Gang:
 
     @property
     def failure(self) -> Failure | None:
-        """The first one. It is final once the gang has ended."""
+        """The first failure. It is final once the gang has ended."""
         with self._changed:
             return first_cause(self._failures)
 
     def start(self, processes: Iterable[Process]) -> None:
         """Returns at once. Does nothing once the gang has failed. `on_line` may call it."""
-        by_node: dict[str, list[dict[str, Any]]] = {}
+        by_node: dict[str, list[ProcessSpec]] = {}
         with self._changed:
             if self._failures or self._ended_at < math.inf:
                 return
@@ -96,69 +107,71 @@ class Gang:
                 self.progress[process] = Progress(process)
                 self._numbered.append(self.progress[process])
             for alias, specs in by_node.items():
-                self._links[alias].send({"start": specs})
+                log.debug("%s: starting %d of the gang's processes", alias, len(specs))
+                self._clients[alias].send(Start(start=specs))
 
     def wait_ready(self) -> bool:
-        """Until all processes so far have started and are ready. False if the gang fails first."""
+        """Waits until all processes so far are ready. Returns False if the gang fails first."""
         return self._wait_for(lambda: all(each.ready for each in self._numbered))
 
-    def wait(self, only: Iterable[Process] | None = None, patience: float = math.inf) -> bool:
-        """Until these, or all but the services, have ended well. False on a failure, or after `patience`."""
+    def wait(self, only: Iterable[Process] | None = None, timeout: float = math.inf) -> bool:
+        """Waits for these, or all but the services, to end well. Returns False on a failure or timeout."""
         chosen = None if only is None else set(only)
 
         def is_awaited(process: Process) -> bool:
             return not process.service if chosen is None else process in chosen
 
         return self._wait_for(
-            lambda: all(each.exit_code == 0 for each in self._numbered if is_awaited(each.process)), patience
+            lambda: all(each.exit_code == 0 for each in self._numbered if is_awaited(each.process)), timeout
         )
 
     def cancel(self) -> None:
-        """From any thread, at any time: the thread that waits returns, with a failure of kind `cancelled`."""
+        """Makes the waiting thread return with a `cancelled` failure. Any thread may call it at any time."""
         self._fail(Failure("cancelled", "it was cancelled", time.monotonic()))
 
-    def release(self, lifeline: tuple[str, int] | None = None) -> None:
-        """Lets the processes go on without us. Given an address and a free port of the first node, they
-        still end together; otherwise each runs to its own end."""
-        links = list(self._links.values())
+    def release(self, rendezvous: tuple[str, int] | None = None) -> None:
+        """Lets the processes go on without us.
+
+        Given an address and a free port of the first node, they still end together. Otherwise each runs to
+        its own end.
+        """
+        log.debug("leaving the gang to run on %d nodes", len(self._clients))
+        clients = list(self._clients.values())
         token = os.urandom(16).hex()
-        for group, guests in ((links[:1], len(links) - 1), (links[1:], None)):
-            terms = lifeline and {
-                "address": lifeline[0],
-                "port": lifeline[1],
-                "token": token,
-                "guests": guests,
-            }
-            self._part(group, {"release": terms})
+        for group, peers in ((clients[:1], len(clients) - 1), (clients[1:], None)):
+            meeting = None
+            if rendezvous:
+                meeting = Rendezvous(address=rendezvous[0], port=rendezvous[1], token=token, peers=peers)
+            self._finish(group, Release(release=meeting))
 
     def end(self) -> None:
         with self._changed:
             self._ended_at = min(self._ended_at, time.monotonic())
-        self._part(list(self._links.values()), {"end": True})
+        self._finish(list(self._clients.values()), End(end=True))
         for progress in self._numbered:
             self._flush(progress)
 
-    def _part(self, links: list[Link], order: dict[str, Any]) -> None:
-        for link in links:
-            link.send(order)
+    def _finish(self, clients: list[SupervisorClient], order: Release | End) -> None:
+        for client in clients:
+            client.send(order)
         try:
             with self._changed:
-                self._changed.wait_for(lambda: all(link.is_closed for link in links))
+                self._changed.wait_for(lambda: all(client.is_closed for client in clients))
         finally:
-            for link in links:
-                if link.error or not link.is_closed:
-                    self._sessions.drop(link.alias, 0)
-                self._links.pop(link.alias, None)
+            for client in clients:
+                if client.error or not client.is_closed:
+                    self._sessions.drop(client.alias, 0)
+                self._clients.pop(client.alias, None)
 
-    def _wait_for(self, condition: Callable[[], bool], patience: float = math.inf) -> bool:
-        give_up = time.monotonic() + patience
+    def _wait_for(self, condition: Callable[[], bool], timeout: float = math.inf) -> bool:
+        give_up = time.monotonic() + timeout
         with self._changed:
             while True:
                 if self._fault:
                     raise self._fault
                 now, failure = time.monotonic(), self.failure
                 if failure:
-                    until = failure.at + _SUSPECT_SECONDS if failure.blames_a_peer else now
+                    until = failure.at + _PEER_FAILURE_SECONDS if failure.blames_a_peer else now
                     if now >= until or all(each.exit_code is not None for each in self._numbered):
                         return False
                 elif condition():
@@ -179,34 +192,36 @@ class Gang:
                 self._failures.append(failure)
             self._changed.notify_all()
 
-    def _on_change(self, link: Link) -> None:
-        if link.error:
-            self._fail(Failure("lost", f"{link.alias}: {link.error}", link.heard_at, link.alias))
+    def _on_change(self, client: SupervisorClient) -> None:
+        if client.error:
+            self._fail(Failure("lost", f"{client.alias}: {client.error}", client.heard_at, client.alias))
         with self._changed:
             self._changed.notify_all()
 
-    def _on_frame(self, link: Link, frame: Any) -> None:
+    def _on_frame(self, client: SupervisorClient, frame: Event | bytes) -> None:
         if isinstance(frame, bytes):
-            progress = self._numbered[int.from_bytes(frame[:4], "big")]
+            number, stream, data = unpack_output(frame)
+            progress = self._numbered[number]
             was_ready = progress.ready
-            self._show(progress, frame[4], frame[5:])
+            self._show(progress, stream, data)
             if progress.ready == was_ready:
                 return
         elif "started" in frame:
             progress = self._numbered[frame["started"]]
             progress.script = frame["script"]
             progress.ready |= progress.process.ready is None
-        elif "ready" in frame:
-            self._numbered[frame["ready"]].ready = True
+        elif "listening" in frame:
+            self._numbered[frame["listening"]].ready = True
         elif "stopped" in frame:
-            at = link.local_time(frame["stopped"])
-            self._fail(Failure("cancelled", f"it was stopped on {link.alias}", at, link.alias))
-        else:
-            self._on_exit(self._numbered[frame["exited"]], frame["code"], link.local_time(frame["at"]))
+            at = client.local_time(frame["stopped"])
+            self._fail(Failure("cancelled", f"it was stopped on {client.alias}", at, client.alias))
+        elif "exited" in frame:
+            self._on_exit(self._numbered[frame["exited"]], frame["code"], client.local_time(frame["at"]))
         with self._changed:
             self._changed.notify_all()
 
     def _on_exit(self, progress: Progress, code: int, at: float) -> None:
+        log.debug("%s: %s ended with status %d", progress.process.node, progress.process.name, code)
         self._flush(progress)
         with self._changed:
             progress.exit_code, progress.exited_at = code, at
@@ -227,7 +242,7 @@ class Gang:
             try:
                 for line in lines if self._on_line and not self._fault else ():
                     self._on_line(progress.process, stream, line)  # type: ignore[misc]
-            except Exception as fault:  # such as a closed pipe: the thread that waits raises it
+            except Exception as fault:  # A closed pipe, for example. The waiting thread raises it.
                 with self._changed:
                     self._fault = fault
                     self._changed.notify_all()

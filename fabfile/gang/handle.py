@@ -8,53 +8,30 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from ..common.files import read_chunks
+from ..common.files import read_chunks, safe_name
 from ..errors import InputError, NodeError, RunBusyError, Say, suggest
 from ..inventory.inventory import Inventory
+from ..protocol.gang.record import GetReport, LogStart, RemoveGang, Report, SendLogs, StopGang
 from ..runs.folder import RunFolder
 from ..runs.handle import Cleaned, Counts, RunHandle
 from ..transport.agent_client import AgentClient
-from ..transport.connection import NodeConnection
-from ..transport.group import NodeGroup, failures
+from ..transport.group import failures, successes
+from ..transport.sessions import SessionPool, visit_once
+from .states import Reports, process_states, store_reports
 
-Reports = dict[str, dict[str, Any]]
-"""By alias, what agent/gang/record.py reports."""
+T = TypeVar("T")
 
 _FOLLOW_PAUSE = 0.5
 _ANSWER_SECONDS = 60
-
-
-def states(run: RunFolder, reports: Reports) -> dict[str, str]:
-    """By process: running, ok, failed, or ended (by `stop`, or because another failed)."""
-
-    def state(process: dict[str, Any]) -> str:
-        report = reports.get(process["node"], {"codes": {}, "ending": None})
-        code = report["codes"].get(process["name"])
-        if code is not None:
-            return "failed" if code else "ok"
-        if report["ending"] == "finished" and process["service"]:
-            return "ok"
-        return {None: "running", "lost": "failed", "absent": "failed"}.get(report["ending"], "ended")
-
-    return {process["name"]: state(process) for process in run.info["processes"]}
-
-
-def settle(run: RunFolder, reports: Reports) -> None:
-    """Stores the reports, and marks the run finished if they say so. Call it as the run's controller."""
-    endings = {reports.get(alias, {}).get("ending") for alias in run.info["nodes"]}
-    found = set(states(run, reports).values())
-    state = "stopped" if "stopped" in endings else "finished" if found == {"ok"} else "failed"
-    over = {} if None in endings else {"finished": True, "state": state}
-    run.update(reports=reports, **over)
 
 
 class GangHandle(RunHandle):
     def __init__(self, run: RunFolder, inventory: Inventory, say: Say) -> None:
         super().__init__(run, inventory, say)
         self._fresh: Reports = {}
-        self._agents: dict[str, AgentClient] = {}
+        self._replaced_logs: set[str] = set()
 
     @property
     def _reports(self) -> Reports:
@@ -62,120 +39,109 @@ class GangHandle(RunHandle):
         return stored if self.run.finished else stored | self._fresh
 
     def probe(self, agent: AgentClient) -> None:
-        self._ask(agent, "report")
+        self._ask(agent)
 
-    def _ask(self, agent: AgentClient, operation: str) -> dict[str, Any]:
+    def _ask(self, agent: AgentClient, kind: type[GetReport | StopGang] = GetReport) -> Report:
         # The node's workdir may have changed in hosts.yaml since the run began.
-        arguments = {"run": self.run.id, "workdir": self.run.as_used(agent.node).workdir}
-        report: dict[str, Any] = agent.untyped_stream(
-            f"gang.record.{operation}", arguments, timeout=_ANSWER_SECONDS
-        )
-        self._fresh[agent.node.alias] = report
+        request = kind(run=self.run.id, workdir=self.run.as_used(agent.node).workdir)
+        report = self._fresh[agent.node.alias] = agent.call(request, timeout=_ANSWER_SECONDS)
         return report
 
     def counts(self) -> Counts:
         self._store()
-        found = Counter(states(self.run, self._reports).values())
+        found = Counter(process_states(self.run, self._reports).values())
         return Counts(sum(found.values()), found["ok"], found["failed"], found["running"])
 
     def _store(self) -> None:
         if self._fresh and not self.run.finished:
-            # An attached controller will do it, and knows better.
+            # If a controller is attached, it knows more than the nodes, and stores that itself.
             with contextlib.suppress(RunBusyError, OSError), self.run.controlled():
                 if not self.run.finished:
-                    settle(self.run, self._reports)
+                    store_reports(self.run, self._reports)
 
     def collect(self) -> dict[str, str]:
-        with self._logged_in():
-            return self._visit(self._collect)
+        return failures(self._on_each_node(self._collect))
 
     def stop(self) -> dict[str, str]:
-        with self._logged_in():
-            return self._visit(lambda agent: self._collect(agent, "stop"))
+        return failures(self._on_each_node(lambda agent: self._fetch_logs(agent, self._ask(agent, StopGang))))
 
     def clean(self, force: bool, dry_run: bool = False) -> Cleaned:
-        def clean_node(agent: AgentClient) -> None:
-            if self._collect(agent, "stop" if force and not dry_run else "report")["ending"] is None and not (
-                force and dry_run
-            ):
-                raise NodeError(f"{self.run.name} still runs there. Stop it first, or give --force.")
+        def clean_node(agent: AgentClient) -> int:
+            report = self._ask(agent, StopGang if force and not dry_run else GetReport)
             if not dry_run:
-                agent.untyped_call("gang.record.remove", run=self.run.id, workdir=agent.node.workdir)
+                self._fetch_logs(agent, report)
+            if report["ending"] is None and not (force and dry_run):
+                raise NodeError(f"{self.run.name} still runs there. Stop it first, or give --force.")
+            request = RemoveGang(run=self.run.id, workdir=agent.node.workdir, dry_run=dry_run)
+            return agent.call(request, timeout=_ANSWER_SECONDS)
 
-        with self._logged_in():
-            return Cleaned(failures=self._visit(clean_node))
+        outcomes = self._on_each_node(clean_node)
+        return Cleaned(successes(outcomes), failures(outcomes))
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
-        """Fetches what is new first. Of a node that is down it shows what was fetched before."""
-        names = [process["name"] for process in self.run.info["processes"]]
-        if name is not None:
-            name = name if name in names else f"worker-{name}" if f"worker-{name}" in names else name
-            if name not in names:
-                raise InputError(f"the run {self.run.name} has no process '{name}'. {suggest(name, names)}")
-        shown = dict.fromkeys([name] if name else names, 0)
+        """Fetches what is new first. For a node that is down, it shows what was fetched before."""
+        only = name and self._process_called(name)
+        shown: Counter[str] = Counter()
         warned: set[str] = set()
-        with self._logged_in():
+        with SessionPool(self.run.nodes(self.inventory), self.inventory.ssh) as sessions:
             while True:
-                errors = self._visit(self._collect)
+                errors = failures(sessions.each(self._collect, keep=follow))
+                self._store()
                 for alias in sorted(errors.keys() - warned):
                     self.say(f"{alias}: {errors[alias]}")
                 warned |= errors.keys()
-                state = states(self.run, self._reports)
-                for each in shown:
-                    if self._log(each).exists() and (not failed or state[each] == "failed"):
+                states = process_states(self.run, self._reports)
+                states = {only: states[only]} if only else states
+                for each, state in states.items():
+                    if self._log(each).exists() and (not failed or state == "failed"):
                         for piece in read_chunks(str(self._log(each)), shown[each]):
                             shown[each] += len(piece)
                             yield each, piece
-                if not follow or all(state[each] != "running" for each in shown):
+                if not follow or "running" not in states.values():
                     return
                 time.sleep(_FOLLOW_PAUSE)
 
-    def _log(self, name: str) -> Path:
-        return self.run.path / "logs" / f"{name}.log"
+    def _process_called(self, name: str) -> str:
+        names = process_states(self.run, self._reports)
+        for candidate in (name, f"worker-{name}"):
+            if candidate in names:
+                return candidate
+        raise InputError(f"the run {self.run.name} has no process '{name}'. {suggest(name, names)}")
 
-    def _collect(self, agent: AgentClient, operation: str = "report") -> dict[str, Any]:
-        """The report first: if it says that the gang has ended, the logs that follow are whole."""
-        report = self._ask(agent, operation)
+    def _log(self, name: str) -> Path:
+        return self.run.path / "logs" / f"{safe_name(name)}.log"
+
+    def _collect(self, agent: AgentClient) -> None:
+        self._fetch_logs(agent, self._ask(agent))
+
+    def _fetch_logs(self, agent: AgentClient, report: Report) -> None:
+        """The report comes first, so if it says that the gang has ended, these logs are whole."""
         sizes = {
             name: self._log(name).stat().st_size if self._log(name).exists() else 0
             for name in report["codes"]
         }
-        writing: list[str] = []
+        name = ""
 
-        def write(frame: Any) -> None:
-            if isinstance(frame, dict):
-                writing[:] = [frame["log"]]
+        def write(frame: LogStart | bytes) -> None:
+            nonlocal name
+            if not isinstance(frame, bytes):
+                name = frame["log"]
                 return
-            name = writing[0]
             self._log(name).parent.mkdir(exist_ok=True)
-            # At its offset, so that two collectors at once write the same bytes to the same place.
+            # Writing at the offset lets two collectors put the same bytes in the same place.
             with open(os.open(self._log(name), os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.seek(sizes[name])
                 sizes[name] += file.write(frame)
 
-        arguments = {"run": self.run.id, "workdir": agent.node.workdir, "offsets": sizes}
-        agent.untyped_stream("gang.record.send_logs", arguments, on_frame=write, timeout=_ANSWER_SECONDS)
-        return report
+        request = SendLogs(run=self.run.id, workdir=agent.node.workdir, offsets=sizes)
+        for replaced in agent.stream(request, write, timeout=_ANSWER_SECONDS):
+            if replaced not in self._replaced_logs:
+                self._replaced_logs.add(replaced)
+                self.say(
+                    f"warning: {agent.node.alias}: the log of {replaced} is no longer a plain file, and is not read"
+                )
 
-    @contextlib.contextmanager
-    def _logged_in(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            while self._agents:
-                self._agents.popitem()[1].close()
-
-    def _visit(self, work: Callable[[AgentClient], object]) -> dict[str, str]:
-        def attend(connection: NodeConnection) -> None:
-            alias = connection.node.alias
-            if alias not in self._agents:
-                self._agents[alias] = AgentClient(connection)
-            try:
-                work(self._agents[alias])
-            except NodeError:
-                self._agents.pop(alias).close()
-                raise
-
-        errors = failures(NodeGroup(self.run.nodes(self.inventory), self.inventory.ssh).each(attend))
+    def _on_each_node(self, work: Callable[[AgentClient], T]) -> dict[str, T | NodeError]:
+        outcomes = visit_once(self.run.nodes(self.inventory), self.inventory.ssh, work)
         self._store()
-        return errors
+        return outcomes

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from ..errors import NodeError
+from ..protocol.gang.network import ReservePort
 from ..transport.sessions import SessionPool
 
 
 def free_port(sessions: SessionPool, alias: str, start: int) -> int:
     """The first free TCP port there from `start` on, and another each time."""
     try:
-        return int(sessions.untyped_call(alias, "gang.network.free_port", start=start))
+        return sessions.call(alias, ReservePort(start=start))
     except NodeError as error:
         raise type(error)(f"{alias}: {error}") from None

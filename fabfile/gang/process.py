@@ -6,9 +6,9 @@ import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..config.placeholders import Command
+from ..protocol.gang.supervisor import ProcessSpec
 
 STDOUT, STDERR = 1, 2
 LAST_LINES = 20
@@ -26,13 +26,14 @@ class Process:
     values: Mapping[str, str] = field(default_factory=dict)
     """For the command's placeholders. The node adds {node} and {python}."""
     env: Mapping[str, str] = field(default_factory=dict)
+    """A variable that names itself extends the node's value."""
     default_env: Mapping[str, str] = field(default_factory=dict)
     """Set only where neither the node's login nor hosts.yaml has them."""
     cwd: str = "."
     ready: int | re.Pattern[str] | None = None
     """It counts as ready once this port listens, or this pattern shows in a line of its output."""
     service: bool = False
-    """Not waited for: it is ended when the others have finished. Its failure still ends the gang."""
+    """A service is ended when the others have finished. Its failure still ends the gang."""
     hosted: bool = False
     """Another of the gang's processes will start it, by running its `Progress.script` with sh."""
 
@@ -48,7 +49,7 @@ class Process:
     def __str__(self) -> str:
         return f"{self.role}{'' if self.rank is None else f' {self.rank}'} on {self.node}"
 
-    def for_node(self, number: int) -> dict[str, Any]:
+    def for_node(self, number: int) -> ProcessSpec:
         return {
             "number": number,
             "name": self.name,

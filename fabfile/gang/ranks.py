@@ -1,4 +1,4 @@
-"""The variables that torch.distributed and its kin read to find each other."""
+"""The variables that torch.distributed and similar libraries read to find each other."""
 
 from collections.abc import Mapping
 

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..gang.addresses import Address
-from ..training.layout import Member, Seat
+from ..training.layout import NodeRoles, PlannedProcess
 from .text import table
 
 
-def layout_table(members: list[Member], seats: list[Seat], addresses: Mapping[str, Address]) -> str:
+def layout_table(
+    members: list[NodeRoles], plan: list[PlannedProcess], addresses: Mapping[str, Address]
+) -> str:
     """Without `addresses`, as in a plan, their columns are left out."""
     ranks: dict[tuple[str, str], list[int]] = {}
-    for seat in seats:
-        ranks.setdefault((seat.node, seat.role), []).append(seat.rank)
+    for planned in plan:
+        ranks.setdefault((planned.node, planned.role), []).append(planned.rank)
 
     def row(alias: str) -> list[Any]:
         own = ranks.get((alias, "worker"), [])

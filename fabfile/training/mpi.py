@@ -2,7 +2,7 @@
 
 mpirun would log in to the other nodes to start its daemons. It is given `echo` in place of ssh, so it prints
 each daemon's command, and the gang starts that over its own login. The nodes then need no keys for each
-other, and every rank descends from a keeper that can end it.
+other, and every rank descends from a supervisor that can end it.
 """
 
 from __future__ import annotations
@@ -10,23 +10,40 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Network
 
+from ..common.command import quote
 from ..config.placeholders import literal_command
+from ..debug import log
 from ..errors import FleetError
 from ..gang.addresses import Address
 from ..gang.failure import Failure
 from ..gang.gang import Gang
 from ..gang.process import Process
 from ..inventory.names import fold_names
-from ..protocol.facts import HasProgram
-from ..transport.group import in_parallel
+from ..protocol.gang.mpi import GetMpirunVersion
+from ..transport.group import failures, in_parallel
 from ..transport.sessions import SessionPool, node_failures
 
 _RANK_SCRIPT = 'eval "script=\\$FABFLEET_RANK_$OMPI_COMM_WORLD_RANK"; . "$script"'
 _BLAME = re.compile(r"MPI_ABORT was invoked on rank (\d+)|process rank (\d+) with PID")
-_OWN_ROLES = ("mpirun", "orted")
+_OWN_ROLES = ("mpirun", "orted", "prted")
+
+
+@dataclass(frozen=True)
+class OpenMpi:
+    """The names that changed when Open MPI 5 replaced its runtime, ORTE, with PRRTE."""
+
+    versions: str
+    daemon: str
+    runtime_flag: str
+    launcher: str
+    runtime_network: str
+
+
+OPEN_MPI_4 = OpenMpi("4 or older", "orted", "--mca", "rsh", "oob_tcp_if_include")
+OPEN_MPI_5 = OpenMpi("5 or newer", "prted", "--prtemca", "ssh", "prte_if_include")
 
 
 def common_subnet(addresses: Mapping[str, Address]) -> IPv4Network:
@@ -45,18 +62,49 @@ def common_subnet(addresses: Mapping[str, Address]) -> IPv4Network:
     )
 
 
-def require_mpi(sessions: SessionPool, aliases: list[str]) -> None:
-    answers = in_parallel(aliases, lambda alias: sessions.call(alias, HasProgram(name="mpirun")))
+def find_open_mpi(sessions: SessionPool, aliases: list[str], env: dict[str, str]) -> OpenMpi:
+    """The generation of Open MPI that these nodes have on their PATH, given the job's `env`."""
+    answers = dict(in_parallel(aliases, lambda alias: sessions.call(alias, GetMpirunVersion(env=env))))
     advice = "there is no mpirun on its PATH. Install Open MPI there, or set PATH under env in hosts.yaml."
-    if errors := {alias: str(found) if found else advice for alias, found in answers if found is not True}:
+    if errors := failures(answers) | {alias: advice for alias, text in answers.items() if text is None}:
         raise node_failures(errors)
+    groups: dict[OpenMpi, list[str]] = {}
+    for alias, text in answers.items():
+        # Vendors' builds, which print their own names and numbers, are taken to have the older options.
+        version = re.search(r"\(Open MPI\) (\d+)", str(text))
+        found = OPEN_MPI_5 if version and int(version[1]) >= 5 else OPEN_MPI_4
+        log.debug("%s: has Open MPI %s", alias, found.versions)
+        groups.setdefault(found, []).append(alias)
+    if len(groups) > 1:
+        listing = "; ".join(f"{each.versions} on {fold_names(own)}" for each, own in groups.items())
+        raise FleetError(
+            f"the nodes' versions of Open MPI cannot work together: {listing}. Install one version on all, "
+            "or choose it with PATH under env in hosts.yaml."
+        )
+    return next(iter(groups))
+
+
+def daemon_script(printed: str) -> str:
+    """mpirun names its daemon by the chief's path. A node that has it elsewhere uses the one on its PATH."""
+    found = re.search(r"(?:^|[; ])(/[^\s;]*/((?:orted|prted))) (.*)", printed)
+    if not found:
+        return printed
+    return f"[ -x {quote(found[1])} ] || exec {found[2]} {found[3]}\n{printed}"
 
 
 class Mpirun:
     def __init__(
-        self, chief: str, workers: list[Process], addresses: Mapping[str, Address], subnet: IPv4Network
+        self,
+        version: OpenMpi,
+        chief: str,
+        workers: list[Process],
+        addresses: Mapping[str, Address],
+        subnet: IPv4Network,
+        env: Mapping[str, str],
     ) -> None:
-        self._chief = chief
+        """`env` is the job's own, which mpirun and its daemons get too, since it may say where they are."""
+        self._version = version
+        self._env = env
         self._workers = workers
         self._subnet = subnet
         self._marker = "fabfleet-daemon-" + os.urandom(4).hex()
@@ -72,33 +120,37 @@ class Mpirun:
         self.process = Process(chief, "mpirun", None, literal_command(self._words()))
 
     def _words(self) -> list[str]:
-        settings = {
-            "plm": "rsh",
-            "plm_rsh_agent": f"echo {self._marker}",
-            "plm_rsh_no_tree_spawn": "1",
-            "plm_rsh_assume_same_shell": "0",
-            "oob_tcp_if_include": str(self._subnet),
-            "btl_tcp_if_include": str(self._subnet),
+        version = self._version
+        runtime = {
+            "plm": version.launcher,
+            f"plm_{version.launcher}_agent": f"echo {self._marker}",
+            f"plm_{version.launcher}_no_tree_spawn": "1",
+            f"plm_{version.launcher}_assume_same_shell": "0",
         }
+        # PRRTE refuses the loopback on a machine that has another interface. One machine needs no daemon anyway.
+        if version is OPEN_MPI_4 or not self._subnet.is_loopback:
+            runtime[version.runtime_network] = str(self._subnet)
         return [
             *("mpirun", "--allow-run-as-root", "--leave-session-attached", "-wdir", "/"),
             *("--bind-to", "none", "--map-by", "slot", "-np", str(len(self._workers))),
             *("--host", ",".join(f"{host}:{len(ranks)}" for host, ranks in self._ranks.items())),
-            *(word for name, text in settings.items() for word in ("--mca", name, text)),
+            *(word for name, text in runtime.items() for word in (version.runtime_flag, name, text)),
+            *("--mca", "btl_tcp_if_include", str(self._subnet)),
             *("/bin/sh", "-c", _RANK_SCRIPT),
         ]
 
     def start(self, gang: Gang) -> None:
         """Call it once the workers are ready to be hosted. Returns when every daemon has been started."""
         self._gang = gang
-        gang.start([replace(self.process, env=self._scripts("localhost"))])
-        while self._awaited and not gang.failure and not gang.wait(patience=0.02):
+        gang.start([replace(self.process, env=self._env_on("localhost"))])
+        while self._awaited and not gang.failure and not gang.wait(timeout=0.02):
             pass
 
-    def _scripts(self, host: str) -> dict[str, str]:
+    def _env_on(self, host: str) -> dict[str, str]:
+        """Tells each rank on the host which script is its own."""
         assert self._gang
         progress = self._gang.progress
-        return {
+        return dict(self._env) | {
             f"FABFLEET_RANK_{each.rank}": str(progress[each].script) for each in self._ranks.get(host, ())
         }
 
@@ -106,7 +158,7 @@ class Mpirun:
         """Whether a line of output was meant for us, not for the user."""
         if process.role not in _OWN_ROLES or not self._gang:
             return False
-        if "rsh probe returned unhandled shell" in line:  # so it writes for sh, as we want
+        if "sh probe returned unhandled shell" in line:  # It then writes for sh, as we want.
             return True
         if self._blamed is None and (blame := _BLAME.search(line)):
             self._blamed = int(blame[1] or blame[2])
@@ -114,9 +166,11 @@ class Mpirun:
         if not request or request[1] not in self._awaited:
             return False
         host, number = request[1], list(self._ranks).index(request[1])
-        command = literal_command(["/bin/sh", "-c", request[2]])
+        command = literal_command(["/bin/sh", "-c", daemon_script(request[2])])
         node = self._ranks[host][0].node
-        self._gang.start([Process(node, "orted", number, command, env=self._scripts(host), service=True)])
+        self._gang.start(
+            [Process(node, self._version.daemon, number, command, env=self._env_on(host), service=True)]
+        )
         self._awaited.remove(host)
         return True
 

@@ -26,8 +26,8 @@ host, _, port = sys.argv[1].rpartition(":")
 socket.create_connection((host, int(port))).sendall(" ".join(sys.argv[2:]).encode())
 """
 WORK = "{python} worker.py {connect} {id} {node}"
-# Tests that run side by side share the loopback but not fabfleet's ledger of ports, so each process has its
-# own. They lie below the ports that Linux hands to outgoing connections.
+# Tests that run side by side share the loopback but not fabfleet's port reservations, so each process has
+# its own. They lie below the ports that Linux hands to outgoing connections.
 OWN_PORTS = 20_000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 
 
@@ -118,6 +118,29 @@ def test_a_designs_keys_arrive_as_text_and_the_coordinators_fields_are_kept(flee
     assert second["args"] == ["", "8", "null", str(second["seed"]), "null"]
     assert fleet.run("bench", "--resume", "--json").json["ok"] == 2
     assert len(rows(fleet)) == 2
+
+
+def test_a_designs_keys_may_be_nested_formatted_or_optional_and_env_extends_each_layer(fleet):
+    fleet.add_local("a", env={"TOOLS": "/node"})
+    command = "{python} coordinator.py {design} {port} {opt.lr} {opt.lr:.3f} {amp?--amp} {repeat:02d} $TOOLS"
+    designs = {"K": 1, "opt": {"lr": 0.1}, "amp": True}, {"K": 1, "opt": {"lr": 2}}
+    study(fleet, *designs, coordinator_command=command, env={"TOOLS": "~/file:$TOOLS"})
+    fleet.configure(bench={"env": {"TOOLS": "/section:$TOOLS"}})
+    fleet.run("bench")
+    tools = f"{fleet.home}/file:/section:/node"
+    assert [row["args"] for row in rows(fleet)] == [
+        ["0.1", "0.100", "--amp", "00", tools],
+        ["2", "2.000", "00", tools],
+    ]
+
+
+def test_exclude_holds_for_designs_that_name_nodes_and_for_the_coordinator(fleet):
+    for alias in "abc":
+        fleet.add_local(alias)
+    study(fleet, {"K": 1, "nodes": ["b", "c"]}, {"K": 1, "nodes": ["b"]}, coordinator="a")
+    assert "a is the coordinator" in fleet.run("bench", "--exclude", "a", expect=2).stderr
+    assert "design 1 is skipped" in fleet.run("bench", "--exclude", "b", expect=1).stderr
+    assert [row["assignment"] for row in rows(fleet)] == [[["c", 1]]]
 
 
 def test_a_workers_failure_ends_that_repeat_only_and_resume_makes_up_for_it(fleet):
@@ -216,7 +239,8 @@ def test_an_interrupted_benchmark_keeps_its_rows_and_logs(fleet, how):
     bench = fleet.start("bench", program=[*in_the_background, *FABFLEET])
     wait_until(lambda: "sleep 600" in fleet.processes().values())
     os.kill(bench.process.pid, signal.SIGINT) if how == "ctrl-c" else fleet.run("stop")
-    bench.finish(130)
+    done = bench.finish(130)
+    assert (done.stdout, done.stderr.splitlines()[-1]) == ("", "Interrupted.") and "FAILED" not in done.stderr
     assert len(rows(fleet)) == 1
     (run,) = fleet.run("runs", "--json").json["runs"]
     assert (run["kind"], run["state"], run["ok"], run["queued"]) == ("bench", "stopped", 1, 1)
@@ -235,6 +259,11 @@ def test_an_interrupted_benchmark_keeps_its_rows_and_logs(fleet, how):
         ("designs:\n  - K: 0\n", [], "b.yaml:2: designs.K: expected a whole number"),
         ("designs:\n  - {K: 1, nodes: [aa]}\n", [], "b.yaml:2: designs.nodes: hosts.yaml has no node 'aa'"),
         ("designs: [{K: 1}]\nworker_command: w {idd}\n", [], "b.yaml:2: worker_command: unknown placeholder"),
+        (
+            "designs: [{K: 1, lr: 0.1}, {K: 1, lr: fast}]\nworker_command: w {lr:.3f}\n",
+            [],
+            'b.yaml:2: worker_command: design 1: {lr:.3f}: the format .3f does not fit the value "fast"',
+        ),
         ("designs: [{K: 1}]\nready: '('\n", [], "b.yaml:2: ready: not a regular expression"),
         ("designs: [{K: 1}]\n", ["--only", "1"], "--only: '1' names no design"),
         ("designs: [{K: 1}]\n", ["--out", "."], "is not a file that you can write to"),

@@ -6,13 +6,12 @@ import threading
 
 import pytest
 
-from fabfile.agent.gang.network import listens_in_netstat, parse_address
 from fabfile.config.placeholders import literal_command
 from fabfile.deploy.sync import Sync, preparing
-from fabfile.gang.addresses import candidates, find_addresses
+from fabfile.gang.addresses import find_addresses
 from fabfile.gang.gang import Gang
 from fabfile.gang.ports import free_port
-from fabfile.gang.process import STDERR, STDOUT, Process, Progress
+from fabfile.gang.process import STDERR, STDOUT, Process
 from fabfile.gang.ranks import ranked_workers
 from fabfile.inventory.inventory import Inventory
 from fabfile.transport.sessions import SessionPool
@@ -135,7 +134,7 @@ def test_a_lost_node_fails_the_gang_and_is_logged_in_to_again(sessions, fleet):
     assert run_gang(sessions, [sh("b", "true")]) is None
 
 
-def test_killing_the_keeper_ends_its_processes(sessions, fleet, tmp_path):
+def test_killing_the_supervisor_ends_its_processes(sessions, fleet, tmp_path):
     with Gang(sessions, "a") as gang:
         gang.start([sh("a", "sleep 600 & until [ -e ~/go ]; do sleep 0.02; done; kill -9 $PPID; wait")])
         wait_until(lambda: sleepers(fleet))
@@ -143,40 +142,3 @@ def test_killing_the_keeper_ends_its_processes(sessions, fleet, tmp_path):
         assert not gang.wait()
     assert "was killed" in gang.failure.message
     assert not sleepers(fleet)
-
-
-def test_lines_are_whole_however_the_bytes_arrive():
-    progress = Progress(sh("a", ""))
-    data = "10%\r20%\r\nnaïve\n\n{}".encode()
-    lines = [line for at in range(len(data) + 1) for line in progress.take(STDOUT, data[at : at + 1])]
-    assert lines == ["10%", "20%", "naïve", "", "{}"]
-
-
-def test_the_tables_of_macos_are_understood():
-    netstat = (
-        "Proto Recv-Q Send-Q  Local Address          Foreign Address        (state)\n"
-        "tcp4       0      0  192.0.2.11.50601       192.0.2.12.50602       ESTABLISHED\n"
-        "tcp46      0      0  *.50600                *.*                    LISTEN\n"
-    )
-    assert [port for port in (600, 50600, 50601, 50602) if listens_in_netstat(netstat, port)] == [50600]
-    address, mask = bytes([16, 2, 0, 0, 192, 0, 2, 11]), bytes([7, 0, 0, 0, 255, 255, 252, 99])
-    assert parse_address(address, mask, "darwin") == ("192.0.2.11", 22)
-
-
-def test_an_address_that_two_machines_have_is_never_a_candidate():
-    def facts(name, *interfaces):
-        shared = [("lo", "127.0.0.1", 8), ("lan0", "172.17.0.1", 16)]
-        return {
-            "machine": name,
-            "interfaces": [*shared, *interfaces],
-            "login_ip": "172.17.0.1",
-            "lan_ip": None,
-        }
-
-    found = candidates(
-        {"a": facts("a", ("virbr0", "10.9.0.1", 24), ("en0", "10.0.0.1", 24)), "b": facts("b")}
-    )
-    assert {alias: [each.ip for each in own] for alias, own in found.items()} == {
-        "a": ["10.0.0.1", "10.9.0.1"],
-        "b": [],
-    }

@@ -56,7 +56,7 @@ def test_nothing_is_left_and_another_gang_is_untouched(lan, event, how):
         os.kill(pid, signal.SIGTERM)
 
 
-def test_the_next_contact_ends_what_a_killed_helper_and_keeper_left(fleet):
+def test_the_next_contact_ends_what_a_killed_agent_and_supervisor_left(fleet):
     fleet.add_nodes(a=1)
     job = fleet.start("launch", "--cmd", TREE)
     wait_until(lambda: running(fleet, "sleep 601") and running(fleet, "sleep 602"))

@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from support.fleet import REPOSITORY
+from support.logind import WARNING, kill_at_logout
 from support.waiting import lacking, need, wait_until
 
 CLIENTS = REPOSITORY / ".venv-clients"
+OPEN_MPI_5 = (CLIENTS / "openmpi5").resolve()
 SHOW_ENV = (
     "import json, os, sys; "
     "print(json.dumps({k: v for k, v in os.environ.items() if k.startswith(tuple(sys.argv[1:]))}))"
@@ -18,6 +20,17 @@ SHOW_ENV = (
 
 def client(name):
     return str(CLIENTS / "bin/python") if (CLIENTS / f"installed-{name}").exists() else lacking(name)
+
+
+@pytest.fixture(params=[4, 5], ids=["openmpi4", "openmpi5"])
+def mpi_env(request):
+    """The `env` that makes a node use that version of Open MPI. mpi4py goes by the library that it finds."""
+    if request.param == 4:
+        need("mpirun")
+        return {}
+    if not (OPEN_MPI_5 / "bin/mpirun").exists():
+        lacking("Open MPI 5")
+    return {"PATH": f"{OPEN_MPI_5}/bin:$PATH", "LD_LIBRARY_PATH": f"{OPEN_MPI_5}/lib:$LD_LIBRARY_PATH"}
 
 
 def add_interface(lan, alias, name, address):
@@ -70,9 +83,9 @@ MPI_SUM = (
 )
 
 
-def test_mpi4py_sums_across_nodes_that_have_no_keys_for_each_other(lan):
-    need("mpirun")
+def test_mpi4py_sums_across_nodes_that_have_no_keys_for_each_other(lan, mpi_env):
     awkward_nodes(lan)
+    lan.configure(project={"env": mpi_env})
     name = cluster(lan, {"host": "node1", "workers": 2}, {"host": "node2", "workers": 1, "chief": True})
     words = ["a b", ":", "$x'", ""]
     done = lan.run("launch", "-c", name, "--mpi", "--", client("mpi4py"), "-c", MPI_SUM, *words)
@@ -85,8 +98,8 @@ def test_mpi4py_sums_across_nodes_that_have_no_keys_for_each_other(lan):
     assert done.stderr == ""
 
 
-def test_mpi_runs_on_one_machine_that_is_several_nodes(fleet):
-    need("mpirun")
+def test_mpi_runs_on_one_machine_that_is_several_nodes(fleet, mpi_env):
+    fleet.configure(project={"env": mpi_env})
     fleet.add_local("a", python=client("mpi4py"))
     fleet.add_node("b", python=client("mpi4py"), slots=2)
     fleet.write("sum.py", MPI_SUM)
@@ -98,8 +111,8 @@ def test_mpi_runs_on_one_machine_that_is_several_nodes(fleet):
     }
 
 
-def test_mpi_abort_is_laid_at_the_rank_that_called_it(lan):
-    need("mpirun")
+def test_mpi_abort_is_laid_at_the_rank_that_called_it(lan, mpi_env):
+    lan.configure(project={"env": mpi_env})
     awkward_nodes(lan, client("mpi4py"))
     lan.write(
         "abort.py",
@@ -110,6 +123,45 @@ def test_mpi_abort_is_laid_at_the_rank_that_called_it(lan):
     failure = lan.run("launch", "--mpi", "--json", "--cmd", "{python} abort.py", expect=1).json["failure"]
     assert (failure["node"], failure["rank"]) == ("node2", 2)
     assert "giving up" in failure["last_lines"]
+
+
+@pytest.mark.parametrize("mpi_env", [5], indirect=True)
+def test_open_mpi_5_is_found_through_env_flags_in_each_nodes_own_folder(lan, mpi_env):
+    """The second node lacks the daemon at the chief's path. The ranks see PATH extended exactly once."""
+    for alias in "ab":
+        home = lan.add_node(alias, python=client("mpi4py")).home
+        lan.network.hosts[alias].sh(f"mkdir '{home}/mpi'; mount --bind '{OPEN_MPI_5}' '{home}/mpi'")
+    lan.network.hosts["b"].sh(f"mount --bind /dev/null '{OPEN_MPI_5}/bin/prted'")
+    lan.write(
+        "version.py",
+        "import os; from mpi4py import MPI\n"
+        "print(MPI.COMM_WORLD.allreduce(1), MPI.get_vendor()[1][0], os.environ['PATH'].count('/mpi/bin'))",
+    )
+    env = ["PATH=~/mpi/bin:$PATH", "LD_LIBRARY_PATH=~/mpi/lib:$LD_LIBRARY_PATH"]
+    done = lan.run("launch", "--mpi", "--env", *env, "--timeout", 60, "--cmd", "{python} version.py")
+    assert said(done) == {"a worker 0": "2 5 1", "b worker 1": "2 5 1"}
+
+
+@pytest.mark.parametrize("mpi_env", [5], indirect=True)
+def test_nodes_with_another_open_mpi_or_none_are_named_before_anything_starts(fleet, mpi_env):
+    need("mpirun")
+    fleet.add_local("a")
+    fleet.add_local("b", env=mpi_env)
+    done = fleet.run("launch", "--mpi", "--cmd", "echo started", expect=1)
+    assert "4 or older on a; 5 or newer on b" in done.stderr and not said(done)
+    done = fleet.run("launch", "--mpi", "--env", "PATH=/nowhere", "--cmd", "true", expect=1)
+    assert "a,b: there is no mpirun on its PATH" in done.stderr
+
+
+@pytest.mark.parametrize("mpi_env", [5], indirect=True)
+def test_ctrl_c_leaves_nothing_of_open_mpi_5(lan, mpi_env):
+    lan.add_nodes(a=1, b=1)
+    lan.configure(project={"env": mpi_env})
+    job = lan.start("launch", "--mpi", "--cmd", "(setsid sleep 600 &); sleep 600")
+    wait_until(lambda: list(lan.processes().values()).count("sleep 600") == 4)
+    job.interrupt()
+    job.finish(130)
+    assert not [line for line in lan.processes().values() if re.search("sleep 600|prte", line)]
 
 
 def test_a_ps_lite_job_sums_across_nodes(lan):
@@ -267,8 +319,26 @@ def test_a_detached_job_ends_on_all_nodes_without_the_controller(lan, tmp_path, 
     assert state_of(lan) == after
 
 
-def test_a_detached_mpi_job_goes_on_and_leaves_its_logs(lan, tmp_path):
-    need("mpirun")
+def test_detached_jobs_get_different_ports_although_none_has_bound_its_own_yet(lan):
+    lan.add_nodes(a=1)
+    for run in ("first", "second"):
+        done = lan.run("launch", "--detach", "--run", run, "--cmd", "echo $MASTER_PORT; exec sleep 600")
+        assert "systemd-logind" not in done.stderr
+    for run, port in (("first", 29500), ("second", 29501)):
+        lan.run("stop", "--run", run)
+        assert lan.run("logs", "--run", run, "--cell", "0").stdout == f"{port}\n"
+
+
+def test_work_that_is_left_detached_is_warned_of_a_node_that_kills_it_at_logout(lan):
+    lan.add_nodes(a=1)
+    kill_at_logout(lan, "a")
+    assert WARNING in lan.run("launch", "--detach", "--cmd", "true").stderr
+    assert WARNING in lan.run("launch-workers", "--cmd", "true").stderr
+    assert WARNING not in lan.run("launch-workers", "--attach", "--cmd", "true").stderr
+
+
+def test_a_detached_mpi_job_goes_on_and_leaves_its_logs(lan, tmp_path, mpi_env):
+    lan.configure(project={"env": mpi_env})
     awkward_nodes(lan, client("mpi4py"))
     lan.write("sum.py", MPI_SUM)
     script = f"until [ -e '{tmp_path}/go' ]; do sleep 0.1; done; {{python}} sum.py"

@@ -40,6 +40,33 @@ def test_the_chiefs_ranks_come_first_in_the_plan(fleet, saved):
     ]
 
 
+THREE_NODES = TWO_NODES.replace("    servers: 1\n", "") + "  - {host: store, servers: 1}\n"
+
+
+def test_exclude_takes_nodes_out_of_a_cluster_file_whether_or_not_hosts_yaml_lists_them(fleet):
+    fleet.add_local("spare")
+    assert plan(fleet, "-c", fleet.write("c.yml", THREE_NODES), "--exclude", "node1,spare") == [
+        ("node2", "scheduler", 0),
+        ("store", "server", 0),
+        ("node2", "worker", 0),
+        ("node2", "worker", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "excluded", "message"),
+    [
+        (THREE_NODES, "node2", "node2 is the chief. Make another node the chief in c.yml."),
+        (THREE_NODES, "store", "leaves none of the servers in c.yml"),
+        (TWO_NODES.replace("workers: 2", "workers: 0"), "node1", "leaves none of the workers in c.yml"),
+        (THREE_NODES, "stor", "there is no node 'stor'. Did you mean 'store'?"),
+    ],
+)
+def test_exclude_must_leave_a_cluster_file_its_roles(fleet, text, excluded, message):
+    fleet.write("c.yml", text)
+    assert message in fleet.run("launch", "-c", "c.yml", "--plan", "--exclude", excluded, expect=2).stderr
+
+
 def test_without_a_file_each_slot_gets_a_worker_and_a_plan_contacts_no_node(fleet):
     servers = fleet.add_nodes(a=2, b=1)
     assert plan(fleet) == [("a", "worker", 0), ("a", "worker", 1), ("b", "worker", 2)]

@@ -3,6 +3,9 @@ import signal
 
 import pytest
 
+from fabfile.gang.handle import GangHandle
+from fabfile.inventory.inventory import Inventory
+from fabfile.runs.folder import list_runs
 from support.fleet import REPOSITORY
 from support.waiting import lacking, need, wait_until
 
@@ -40,6 +43,47 @@ def test_detached_workers_outlive_the_login_and_answer_to_status_logs_stop_and_c
     fleet.run("clean")
     assert not list(fleet.workdir("a").glob(".fabfleet/gangs/*"))
     assert fleet.run("logs", "--cell", "2").stdout == "2 of 3 on b for head:7000\n"
+
+
+def test_clean_says_what_it_frees_and_a_dry_run_neither_stops_nor_removes(fleet, monkeypatch):
+    fleet.add_local("a")
+    fleet.run("launch-workers", "--cmd", "head -c 1000000 /dev/urandom; exec sleep 600")
+    wait_until(lambda: sleepers(fleet))
+    (log,) = fleet.workdir("a").glob(".fabfleet/gangs/*/a/worker-0.log")
+    wait_until(lambda: log.stat().st_size == 10**6)
+    for name, value in fleet.env.items():
+        monkeypatch.setenv(name, value)
+    inventory = Inventory(fleet.root / "hosts.yaml")
+    handle = GangHandle(list_runs(inventory.project)[0], inventory, print)
+    assert "still runs there" in handle.clean(force=False, dry_run=True).failures["a"]
+    assert 10**6 <= handle.clean(force=True, dry_run=True).freed["a"] < 1.1 * 10**6
+    assert sleepers(fleet) and log.exists()
+    assert 10**6 <= handle.clean(force=True).freed["a"] < 1.1 * 10**6
+    assert not sleepers(fleet) and not log.exists()
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        'rm "$log"; ln -s ~/private/worker-0.log "$log"',
+        'rm "$log"; mkfifo "$log"',
+        'cp "${log%/*}"/*.json ~/private; rm -r "${log%/*}"; ln -s ~/private "${log%/*}"',
+    ],
+    ids=["link", "pipe", "linked folder"],
+)
+def test_a_log_that_was_replaced_is_neither_read_nor_written_through(fleet, replace):
+    fleet.add_local("a")
+    private = fleet.home / "private/worker-0.log"
+    private.parent.mkdir()
+    private.write_text("not for the controller\n")
+    find = "echo first; until log=$(ls .fabfleet/gangs/*/a/worker-0.log 2>&-); do sleep 0.02; done"
+    fleet.run("launch-workers", "--attach", "--", "sh", "-c", f"{find}; {replace}; echo second")
+    done = fleet.run("logs")
+    assert "the log of worker-0 is no longer a plain file" in done.stderr
+    assert "not for the controller" not in done.stdout
+    assert private.read_text() == "not for the controller\n"
+    fleet.run("clean")
+    assert private.exists() and not list(fleet.workdir("a").glob(".fabfleet/gangs/*"))
 
 
 def test_following_the_logs_ends_when_the_workers_do(fleet):
@@ -113,6 +157,8 @@ def test_workers_run_and_stop_under_python_3_9_and_tcsh(fleet):
         (["--cmd", "w {connect}"], "give --connect HOST:PORT"),
         (["--cmd", "w", "--connect", "head"], "--connect: expected HOST:PORT"),
         (["--cmd", "w {rank}"], "unknown placeholder {rank}"),
+        (["--cmd", "w {connect:>9}"], "give --connect HOST:PORT"),
+        (["--cmd", "w {id.x}"], "id is 0, which has no 'x'"),
         (["--cmd", "w", "--run", "a/b"], "cannot name a run"),
         ([], "launch-workers needs --cmd"),
     ],

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
-from ...common import processes
+from ...common import children, processes
 from ...common.command import fill_command, quote
+from ...common.environment import resolve
 from ...common.errors import describe
 from ...common.files import private_folder, remove_tree, replace_file
 from ...common.wire import CHUNK
+from ...protocol.gang.supervisor import Exited, Listening, ProcessEvent, ProcessSpec, Started
 from ..reservations import Reservation, Reservations
 from ..session import Session
 from .network import is_listening
@@ -24,35 +26,35 @@ _PR_GET_CHILD_SUBREAPER = 37
 
 
 class LocalProcesses:
-    """Make it in a process that has no other children: all its descendants count as the gang's."""
+    """Make this in a process that has no other children, because all its descendants count as the gang's."""
 
     def __init__(
         self,
         session: Session,
         mark: str,
-        on_event: Callable[[dict[str, Any]], None],
+        on_event: Callable[[ProcessEvent], None],
         on_output: Callable[[int, int, bytes], None],
     ) -> None:
         self._session = session
         self._mark = mark
         self._on_event = on_event
         self._on_output = on_output
-        self.running: dict[int, dict[str, Any]] = {}
+        self.running: dict[int, ProcessSpec] = {}
         """What the controller said of each process that has not ended, by its number."""
         self.pipes: dict[int, tuple[int, int]] = {}
         """The process and stream of each file that output comes from."""
         self.awaited_ports: dict[int, int] = {}
         self.exit_pipe: int | None = None
-        self._numbers: dict[int, int] = {}
-        self._ledger = Reservations(session.alias)
+        self._pids: set[int] = set()
+        self._reservations = Reservations(session.alias)
         self._touched = time.monotonic()
-        self._folder = os.path.join(os.path.dirname(self._ledger.folder), mark)
+        self._folder = os.path.join(os.path.dirname(self._reservations.folder), mark)
         processes.supervise()
-        with self._ledger.locked():
-            self._ledger.entries()
-            self._entry = Reservation(self._ledger, mark, os.getpid(), "gang")
+        with self._reservations.locked():
+            self._reservations.entries()
+            self._entry = Reservation(self._reservations, mark, os.getpid(), "gang")
 
-    def start(self, specs: list[dict[str, Any]]) -> None:
+    def start(self, specs: list[ProcessSpec]) -> None:
         for spec in specs:
             number = spec["number"]
             self.running[number] = spec
@@ -62,21 +64,27 @@ class LocalProcesses:
                 self._on_output(number, 2, os.fsencode(f"cannot start: {describe(error)}\n"))
                 self._exited(number, NOT_STARTED)
                 continue
-            self._on_event({"started": number, "script": script})
+            self._on_event(Started(started=number, script=script))
             if spec["port"]:
                 self.awaited_ports[number] = spec["port"]
-        with self._ledger.locked():
-            self._entry.update(held=[{"process": processes.identify(pid)} for pid in self._numbers])
+        with self._reservations.locked():
+            self._entry.update(held=[{"process": processes.identify(pid)} for pid in self._pids])
 
-    def _start(self, spec: dict[str, Any]) -> str | None:
+    def _start(self, spec: ProcessSpec) -> str | None:
         session = self._session
-        inherited = {**os.environ, **session.env}
+        inherited = session.environment
         defaults = {name: text for name, text in spec["default_env"].items() if name not in inherited}
-        env = {**session.env, **defaults, **spec["env"], self._mark: ""}
+        env = {**session.env, **defaults, **resolve(spec["env"], {**inherited, **defaults}), self._mark: ""}
         argv = fill_command(spec["command"], {**session.values, **spec["values"]})
         cwd = os.path.normpath(os.path.join(session.workdir, spec["cwd"]))
         if spec["hosted"]:
             return self._write_script(spec["number"], argv, env, cwd)
+
+        def on_exit(child: children.Child) -> None:
+            assert child.code is not None
+            self._pids.discard(child.pid)
+            self._exited(spec["number"], child.code)
+
         ends = []
         try:
             for stream in (1, 2):
@@ -84,21 +92,24 @@ class LocalProcesses:
                 ends.append(writable)
                 os.set_blocking(readable, False)
                 self.pipes[readable] = spec["number"], stream
-            pid = processes.spawn(argv, {**os.environ, "PWD": cwd, **env}, cwd, ends[0], ends[1])
+            child = children.spawn(
+                argv, {**os.environ, "PWD": cwd, **env}, cwd, ends[0], ends[1], on_exit=on_exit
+            )
         finally:
             for end in ends:
                 os.close(end)
-        self._numbers[pid] = spec["number"]
+        self._pids.add(child.pid)
         return None
 
     def _write_script(self, number: int, argv: list[str], env: dict[str, str], cwd: str) -> str:
-        """For a process that mpirun will start. Its output and status reach us through named pipes."""
+        """Writes what mpirun will run. The process's output and status reach us through named pipes."""
         script = os.path.join(private_folder(self._folder), str(number))
         exits = os.path.join(self._folder, "exits")
         if self.exit_pipe is None:
             self.exit_pipe = _named_pipe(exits)
         for stream in (1, 2):
             self.pipes[_named_pipe(f"{script}.{stream}")] = number, stream
+        argv = children.with_loader_variables(argv, env) if sys.platform == "darwin" else argv
         exports = " ".join(f"{name}={quote(text)}" for name, text in env.items())
         lines = [
             f"exec </dev/null >{quote(script)}.1 2>{quote(script)}.2; rm -f {quote(script)}",
@@ -109,7 +120,7 @@ class LocalProcesses:
         return script
 
     def read(self, fd: int) -> bool:
-        """Whether there was any output."""
+        """Returns whether there was any output."""
         try:
             data = os.read(fd, CHUNK)
         except BlockingIOError:
@@ -127,18 +138,16 @@ class LocalProcesses:
                 if number not in (None, owner) or not self.read(fd):
                     break
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Reports the ports that have opened and the processes that have ended."""
         if time.monotonic() > self._touched + _TOUCH_SECONDS:
             self._touched = time.monotonic()
-            self._ledger.touch()
+            self._reservations.touch()
         for number, port in list(self.awaited_ports.items()):
             if is_listening(port):
                 del self.awaited_ports[number]
-                self._on_event({"ready": number})
-        for pid, status in _reap():
-            if pid in self._numbers:
-                self._exited(self._numbers.pop(pid), processes.exit_code(status))
+                self._on_event(Listening(listening=number))
+        children.reap()
         if self.exit_pipe is not None:
             with contextlib.suppress(BlockingIOError):
                 for line in os.read(self.exit_pipe, CHUNK).splitlines():
@@ -150,50 +159,39 @@ class LocalProcesses:
         self._drain(number)
         self.awaited_ports.pop(number, None)
         if self.running.pop(number, None):
-            self._on_event({"exited": number, "code": code, "at": now})
+            self._on_event(Exited(exited=number, code=code, at=now))
 
     def end(self, grace: float) -> None:
-        """Those that have ended by themselves are reported first. The rest get no exit status."""
+        """Processes that have ended by themselves are reported first. The rest get no exit status."""
         self.awaited_ports.clear()
-        self.look()
-        if _may_have_descendants():
-            processes.end_family([os.getpid(), *self._numbers], self._mark, grace)
-            _reap()
-        self._drain()
-        self._numbers.clear()
+        self.poll()
+        # Where orphans come back to us, having no child saves a search through all processes.
+        may_have_descendants = children.reap() or not _adopts_orphans()
         self.running.clear()
+        if may_have_descendants:
+            processes.end_family([os.getpid(), *self._pids], self._mark, grace)
+            children.reap()
+        self._drain()
+        self._pids.clear()
 
     def close(self) -> None:
         remove_tree(self._folder)
-        with self._ledger.locked():
+        with self._reservations.locked():
             self._entry.remove()
 
 
 def _named_pipe(path: str) -> int:
-    # Opened for writing too, so that it never reads as ended.
+    # It is opened for writing too, so that it never reads as ended.
     os.mkfifo(path, 0o600)
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
 
-def _reap() -> list[tuple[int, int]]:
-    ended = []
-    with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended.append(child)
-    return ended
-
-
-def _may_have_descendants() -> bool:
-    """Where orphans come back to us, having no child spares a search through all processes."""
+def _adopts_orphans() -> bool:
     try:
         import ctypes
 
         adopts = ctypes.c_int()
         ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts), 0, 0, 0)
-        if adopts.value:
-            os.waitpid(-1, os.WNOHANG)
-    except ChildProcessError:
-        return False
     except (ImportError, OSError, AttributeError):
-        pass
-    return True
+        return False
+    return bool(adopts.value)

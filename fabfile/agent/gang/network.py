@@ -10,22 +10,31 @@ import re
 import socket
 import sys
 import threading
-from typing import Any
 
 from ...common import processes
 from ...common.errors import RefusedError
+from ...protocol.gang.network import (
+    CloseListener,
+    DescribeNetwork,
+    Listener,
+    NetworkFacts,
+    OpenListener,
+    ReservePort,
+    TryListeners,
+)
+from ...protocol.request import handles
 from ..facts import login_address
 from ..reservations import Reservation, Reservations
 from ..session import Session
 
 _IFF_UP = 1
 _LISTEN = "0A"
-_PORT_LEDGER = "@ports"
-"""Not a node's own ledger, since several nodes may be one machine."""
+_PORT_RESERVATIONS = "@ports"
+"""Ports are not reserved under a node's own alias, since several nodes may be one machine."""
 
 
-def describe(session: Session, lan_ip: str | None) -> dict[str, Any]:
-    """`machine` is the same for nodes that share their loopback."""
+@handles(DescribeNetwork)
+def describe(session: Session, lan_ip: str | None) -> NetworkFacts:
     namespace = os.readlink("/proc/self/ns/net") if os.path.exists("/proc/self/ns/net") else ""
     if lan_ip and ":" not in lan_ip:
         try:
@@ -43,7 +52,7 @@ def describe(session: Session, lan_ip: str | None) -> dict[str, Any]:
 
 
 def interfaces() -> list[tuple[str, str, int]]:
-    """Name, IPv4 address and prefix length of each that is up. The C library tells it, on macOS too."""
+    """Asks the C library, which answers on macOS too."""
     try:
         import ctypes
     except ImportError:
@@ -74,7 +83,7 @@ def interfaces() -> list[tuple[str, str, int]]:
 
 
 def parse_address(address: bytes, mask: bytes, platform: str = sys.platform) -> tuple[str, int] | None:
-    """From the first bytes of two `struct sockaddr`. BSD's begin with their length, and cut a mask short."""
+    """Reads two `struct sockaddr`. On BSD each begins with its length, and a mask is cut short."""
     is_linux = platform == "linux"
     if (int.from_bytes(address[:2], sys.byteorder) if is_linux else address[1]) != socket.AF_INET:
         return None
@@ -82,8 +91,8 @@ def parse_address(address: bytes, mask: bytes, platform: str = sys.platform) -> 
     return socket.inet_ntoa(address[4:8]), sum(bin(byte).count("1") for byte in bits)
 
 
-def open_beacon(session: Session, token: str) -> int:
-    """Answers every connection with `token`, so that a caller knows which node it has reached."""
+@handles(OpenListener)
+def open_listener(session: Session, token: str) -> int:
     listener = socket.create_server(("", 0), backlog=512)
     listener.settimeout(0.02)
     closing = threading.Event()
@@ -97,27 +106,28 @@ def open_beacon(session: Session, token: str) -> int:
     port: int = listener.getsockname()[1]
     thread = threading.Thread(target=answer, daemon=True)
     thread.start()
-    session.kept["beacon"] = closing, thread
+    session.kept["listener"] = closing, thread
     return port
 
 
-def close_beacon(session: Session) -> None:
-    closing, thread = session.kept.pop("beacon")
+@handles(CloseListener)
+def close_listener(session: Session) -> None:
+    closing, thread = session.kept.pop("listener")
     closing.set()
     thread.join()
 
 
-def dial(session: Session, beacons: list[tuple[str, int, str]], patience: float) -> list[bool]:
-    """For each address, port and token, whether that beacon answered."""
-    answered = [False] * len(beacons)
+@handles(TryListeners)
+def try_listeners(session: Session, listeners: list[Listener], timeout: float) -> list[bool]:
+    answered = [False] * len(listeners)
 
-    def call(position: int, address: str, port: int, token: str) -> None:
-        with contextlib.suppress(OSError), socket.socket() as line:
-            line.settimeout(patience)
-            line.connect((address, port))
-            answered[position] = line.recv(100) == token.encode()
+    def connect(position: int, listener: Listener) -> None:
+        with contextlib.suppress(OSError), socket.socket() as connection:
+            connection.settimeout(timeout)
+            connection.connect((listener["address"], listener["port"]))
+            answered[position] = connection.recv(100) == listener["token"].encode()
 
-    threads = [threading.Thread(target=call, args=(at, *beacon)) for at, beacon in enumerate(beacons)]
+    threads = [threading.Thread(target=connect, args=each) for each in enumerate(listeners)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -125,18 +135,18 @@ def dial(session: Session, beacons: list[tuple[str, int, str]], patience: float)
     return answered
 
 
-def free_port(session: Session, start: int) -> int:
-    """The first one from `start` on. No other login is given it while this one lasts."""
+@handles(ReservePort)
+def reserve_port(session: Session, start: int) -> int:
     if "ports" not in session.kept:
-        ledger = Reservations(_PORT_LEDGER)
-        with ledger.locked():
+        reservations = Reservations(_PORT_RESERVATIONS)
+        with reservations.locked():
             session.kept["ports"] = (
-                ledger,
-                Reservation(ledger, processes.new_mark(), os.getpid(), "ports", ports=[]),
+                reservations,
+                Reservation(reservations, processes.new_mark(), os.getpid(), "ports", ports=[]),
             )
-    ledger, mine = session.kept["ports"]
-    with ledger.locked():
-        given = {port for entry in ledger.entries() for port in entry["ports"]}
+    reservations, mine = session.kept["ports"]
+    with reservations.locked():
+        given = {port for entry in reservations.entries() for port in entry["ports"]}
         for port in itertools.chain(range(start, 65536), range(1024, start)):
             if port not in given and _can_bind(port):
                 mine.update(ports=[*mine.fields["ports"][-500:], port])
@@ -144,8 +154,18 @@ def free_port(session: Session, start: int) -> int:
     raise RefusedError("no port is free")
 
 
+def keep_ports(session: Session) -> None:
+    """Reserves the login's ports for as long as this process lives, since a job may bind them much later."""
+    if "ports" in session.kept:
+        reservations, of_login = session.kept["ports"]
+        with reservations.locked():
+            Reservation(
+                reservations, processes.new_mark(), os.getpid(), "ports", ports=of_login.fields["ports"]
+            ).close()
+
+
 def _can_bind(port: int) -> bool:
-    # Without SO_REUSEADDR, which the program that gets the port may not set either.
+    # SO_REUSEADDR is left off, because the program that gets the port may not set it either.
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as trial:
@@ -157,7 +177,7 @@ def _can_bind(port: int) -> bool:
 
 
 def is_listening(port: int) -> bool:
-    """Read from the system's table of sockets: a connection might be taken for a worker."""
+    """Reads the system's table of sockets, because a trial connection might be taken for a worker."""
     if not processes.HAS_PROC:
         return listens_in_netstat(processes.output_of("netstat", "-an", "-p", "tcp"), port)
     for table in ("tcp", "tcp6"):

@@ -1,57 +1,90 @@
-"""What a gang that forms a run leaves on a node: a log for each process, and how each one ended."""
+"""What a gang that forms a run leaves on a node: the run's description, logs, and exit statuses."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import re
 import signal
+import stat
 import time
-from typing import Any
+from typing import BinaryIO
 
 from ...common import processes
 from ...common.command import expand_home
+from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
-from ...common.files import read_json, remove_tree, safe_name, write_json
-from .. import facts
+from ...common.files import list_folder, read_json, remove_tree, safe_name, write_json
+from ...protocol.gang.record import (
+    FORMAT,
+    GetReport,
+    ListGangs,
+    LogStart,
+    RemoveGang,
+    Report,
+    RunDescription,
+    SendLogs,
+    State,
+    StopGang,
+    StoredGang,
+)
+from ...protocol.gang.supervisor import ProcessSpec
+from ...protocol.request import handles
+from ..reservations import Reservations
 from ..session import Session
 
-FORMAT = 1
 _STATE = "state.json"
+_DESCRIPTION = "run.json"
 _MAX_PIECE = 2**22
 _STOP_SECONDS = 30
 
 
+def _all_runs(workdir: str) -> str:
+    return os.path.join(expand_home(workdir), ".fabfleet", "gangs")
+
+
 def _folder(session: Session, run: str, workdir: str) -> str:
-    return os.path.join(expand_home(workdir), ".fabfleet", "gangs", safe_name(run), safe_name(session.alias))
+    return os.path.join(_all_runs(workdir), safe_name(run), safe_name(session.alias))
 
 
-def _log_path(folder: str, name: str) -> str:
-    return os.path.join(folder, safe_name(name) + ".log")
+def _open_log(folder: str, name: str, flags: int) -> BinaryIO:
+    """Refuses a link or a pipe that a process has put in the place of the log or its folder."""
+    parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fd = os.open(safe_name(name) + ".log", flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=parent)
+    finally:
+        os.close(parent)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.ELOOP, "Not a plain file")
+    return open(fd, "ab") if flags & os.O_APPEND else open(fd, "rb")
 
 
 class Record:
-    """The keeper's side. A full disk loses log lines, and ends no process."""
+    """The supervisor writes through this. A full disk loses log lines, but ends no process."""
 
-    def __init__(self, session: Session, run: str) -> None:
-        self._folder = _folder(session, run, session.workdir)
+    def __init__(self, session: Session, run: RunDescription) -> None:
+        self._folder = _folder(session, run["id"], session.workdir)
         self._names: dict[int, str] = {}
-        self._codes: dict[str, int | None] = {}
-        self._state = {"format": FORMAT, "keeper": processes.identify(os.getpid()), "codes": self._codes}
+        self._state = State(format=FORMAT, keeper=processes.identify(os.getpid()), codes={})
         os.makedirs(self._folder, exist_ok=True)
+        write_json(os.path.join(self._folder, _DESCRIPTION), run)
         write_json(os.path.join(self._folder, _STATE), self._state)
 
-    def add(self, specs: list[dict[str, Any]]) -> None:
+    def add(self, specs: list[ProcessSpec]) -> None:
         for spec in specs:
             self._names[spec["number"]] = spec["name"]
-            self._codes[spec["name"]] = None
+            self._state["codes"][spec["name"]] = None
         self._save()
 
     def log(self, number: int, data: bytes) -> None:
-        with contextlib.suppress(OSError), open(_log_path(self._folder, self._names[number]), "ab") as file:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        with contextlib.suppress(OSError), _open_log(self._folder, self._names[number], flags) as file:
             file.write(data)
 
     def note_exit(self, number: int, code: int) -> None:
-        self._codes[self._names[number]] = code
+        self._state["codes"][self._names[number]] = code
         self._save()
 
     def finish(self, stopped: bool) -> None:
@@ -63,52 +96,86 @@ class Record:
             write_json(os.path.join(self._folder, _STATE), self._state)
 
 
-def _read_state(session: Session, run: str, workdir: str) -> dict[str, Any]:
-    state: dict[str, Any] = read_json(os.path.join(_folder(session, run, workdir), _STATE), {})
-    if state.get("format", FORMAT) > FORMAT:
+def _read_state(folder: str) -> State | None:
+    state: State | None = read_json(os.path.join(folder, _STATE))
+    if state and state["format"] > FORMAT:
         raise RefusedError("a newer fabfleet started this run. Upgrade this one.")
     return state
 
 
-def report(session: Session, run: str, workdir: str) -> dict[str, Any]:
-    """`codes` has None for a process that runs or was ended. `ending` is None while the keeper lives."""
-    state = _read_state(session, run, workdir)
-    if state and "ending" not in state and processes.is_alive(state["keeper"]):
-        return {"codes": state["codes"], "ending": None}
-    facts.busy(session)  # ends what a killed keeper left
-    state = _read_state(session, run, workdir)
-    return {"codes": state.get("codes", {}), "ending": state.get("ending", "lost" if state else "absent")}
+@handles(GetReport)
+def report(session: Session, run: str, workdir: str) -> Report:
+    folder = _folder(session, run, workdir)
+    state = _read_state(folder)
+    if state and "ending" in state:
+        return Report(codes=state["codes"], ending=state["ending"])
+    if state and processes.is_alive(state["keeper"]):
+        return Report(codes=state["codes"], ending=None)
+    Reservations(session.alias).reap()  # This ends what a killed supervisor left behind.
+    state = _read_state(folder)
+    if not state:
+        return Report(codes={}, ending="absent")
+    return Report(codes=state["codes"], ending=state.get("ending", "lost"))
 
 
-def stop(session: Session, run: str, workdir: str) -> dict[str, Any]:
-    keeper = _read_state(session, run, workdir).get("keeper")
-    if keeper and processes.is_alive(keeper):
-        processes.send([keeper[0]], signal.SIGTERM)
+@handles(ListGangs)
+def list_gangs(session: Session) -> list[StoredGang]:
+    found = []
+    for name in sorted(list_folder(_all_runs(session.workdir))):
+        run = re.sub("%([0-9a-f]{2})", lambda match: chr(int(match[1], 16)), name)  # This undoes safe_name.
+        folder = _folder(session, run, session.workdir)
+        # A run that a newer fabfleet started, or that is being removed, must not hide the others.
+        with contextlib.suppress(RefusedError, FileNotFoundError):
+            if _read_state(folder):
+                description: RunDescription | None = read_json(os.path.join(folder, _DESCRIPTION))
+                created = description["created"] if description else os.stat(os.path.dirname(folder)).st_mtime
+                progress = report(session, run=run, workdir=session.workdir)
+                found.append(StoredGang(id=run, description=description, created=created, report=progress))
+    return found
+
+
+@handles(StopGang)
+def stop(session: Session, run: str, workdir: str) -> Report:
+    state = _read_state(_folder(session, run, workdir))
+    if state and processes.is_alive(supervisor := state["keeper"]):
+        processes.send([supervisor[0]], signal.SIGTERM)
         give_up = time.monotonic() + _STOP_SECONDS
-        while processes.is_alive(keeper):
+        while processes.is_alive(supervisor):
             if time.monotonic() > give_up:
-                processes.send([keeper[0]], signal.SIGKILL)
+                processes.send([supervisor[0]], signal.SIGKILL)
             time.sleep(0.02)
-    return report(session, run, workdir)
+    return report(session, run=run, workdir=workdir)
 
 
-def send_logs(session: Session, run: str, workdir: str, offsets: dict[str, int]) -> None:
-    """Sends each log from its offset on: its name, then its bytes."""
+@handles(SendLogs)
+def send_logs(session: Session, run: str, workdir: str, offsets: dict[str, int]) -> list[str]:
+    replaced = []
     for name, offset in offsets.items():
-        with (
-            contextlib.suppress(FileNotFoundError),
-            open(_log_path(_folder(session, run, workdir), name), "rb") as file,
-        ):
+        try:
+            file = _open_log(_folder(session, run, workdir), name, os.O_RDONLY)
+        except OSError as error:
+            if error.errno in (errno.ELOOP, errno.ENOTDIR):
+                replaced.append(name)
+            elif error.errno != errno.ENOENT:
+                raise
+            continue
+        with file:
             file.seek(offset)
             left = os.fstat(file.fileno()).st_size - offset
             while left > 0 and (piece := file.read(min(left, _MAX_PIECE))):
                 left -= len(piece)
-                session.wire.send({"log": name}, flush=False)
+                session.wire.send(LogStart(log=name), flush=False)
                 session.wire.send_bytes(piece)
+    return replaced
 
 
-def remove(session: Session, run: str, workdir: str) -> None:
+@handles(RemoveGang)
+def remove(session: Session, run: str, workdir: str, dry_run: bool) -> int:
     folder = _folder(session, run, workdir)
-    remove_tree(folder)
-    with contextlib.suppress(OSError):  # another node may share the folder above
-        os.rmdir(os.path.dirname(folder))
+    is_link = os.path.islink(folder)
+    size = 0 if is_link else freeable_bytes(folder)
+    if not dry_run:
+        (os.unlink if is_link else remove_tree)(folder)
+        with contextlib.suppress(OSError):  # Another node may share the folder above.
+            os.rmdir(os.path.dirname(folder))
+    return size

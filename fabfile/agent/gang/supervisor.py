@@ -1,8 +1,8 @@
-"""A gang's keeper on this node: a fork of the agent, which takes over its channel until the gang ends.
+"""A gang's supervisor on this node. It is a fork of the agent, and takes over the agent's channel.
 
-The keeper ends the gang when told to, when the channel closes, and when it goes silent. A gang that is
-released goes on without the channel. If the keeper is killed, the agent ends the gang; if both are, the
-next look at the ledger does.
+The supervisor ends the gang when told to, when the channel closes, and when the channel goes silent. A gang
+that is released goes on without the channel. If the supervisor is killed, the agent ends the gang. If both
+are killed, whoever next reads the node's reservations ends it.
 """
 
 from __future__ import annotations
@@ -16,28 +16,35 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from ...common import processes
+from ...common import children, processes
 from ...common.errors import RefusedError, describe
 from ...common.wire import CHUNK, Wire, write_all
+from ...protocol.gang.record import RunDescription
+from ...protocol.gang.supervisor import End, Event, Heartbeat, Order, Release, Stopped, Supervise, pack_output
+from ...protocol.request import handles
 from ..reservations import Reservations
 from ..session import Session
 from .local_processes import LocalProcesses
+from .network import keep_ports
 from .peer_monitor import PeerMonitor
 from .record import Record
 
 _MAX_UNSENT = 2**20
-"""Past this, output waits in its pipes: a slow reader slows the gang, and fills no memory."""
+"""Beyond this, output waits in its pipes, so a slow reader slows the gang instead of filling memory."""
+_RELEASED, _ENDED = b"r", b"e"
+"""What the supervisor tells the agent when it hands the channel back."""
 _PORT_PAUSE = 0.004 if processes.HAS_PROC else 0.05
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-def keep(session: Session, silence: float, grace: float, record: str | None) -> None:
+@handles(Supervise)
+def supervise(session: Session, silence: float, grace: float, record: RunDescription | None) -> None:
     with contextlib.suppress(ImportError):
-        import ctypes  # noqa: F401  (once here, and not again in every fork)
+        import ctypes  # noqa: F401  (This saves importing it in every fork.)
     mark = processes.new_mark()
     readable, writable = os.pipe()
-    keeper = os.fork()
-    if not keeper:
+    supervisor = os.fork()
+    if not supervisor:
         try:
             os.close(readable)
             os.setsid()
@@ -48,19 +55,23 @@ def keep(session: Session, silence: float, grace: float, record: str | None) -> 
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(0)
+    child = children.Child(supervisor)
     os.close(writable)
-    parting = os.read(readable, 1)
+    outcome = os.read(readable, 1)
     os.close(readable)
     os.set_blocking(1, True)
-    if parting != b"r" and os.WIFSIGNALED(os.waitpid(keeper, 0)[1]):
-        print("the process that kept the gang there was killed", file=sys.stderr)
-    if not parting:
+    while outcome != _RELEASED and child.code is None:
+        children.reap(block=True)
+    if child.was_killed:
+        print("the process that supervised the gang there was killed", file=sys.stderr)
+    if not outcome:
         Reservations(session.alias).reap()
-        raise EOFError  # the channel may hold half a frame
+        raise EOFError  # The channel may hold half a frame.
 
 
 class GangSupervisor:
-    def __init__(self, session: Session, mark: str, grace: float, record: str | None) -> None:
+    def __init__(self, session: Session, mark: str, grace: float, record: RunDescription | None) -> None:
+        self._session = session
         self._grace = grace
         self._stop_asked = False
         self._failed = False
@@ -70,30 +81,31 @@ class GangSupervisor:
         self._outgoing = Wire(bytes, self._unsent.extend)
         self._wake = processes.wake_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, handler=self._on_signal)
         self._record = Record(session, record) if record else None
-        self._crew = LocalProcesses(session, mark, self._on_event, self._on_output)
+        self._processes = LocalProcesses(session, mark, self._on_event, self._on_output)
 
     def run(self, silence: float, to_agent: int) -> None:
         try:
             try:
-                order = self._attend(silence)
+                order = self._follow_orders(silence)
                 if "release" in order:
-                    lifeline = PeerMonitor(**order["release"]) if order["release"] else None
-                    self._part(to_agent, b"r")
-                    self._go_on_alone(lifeline)
+                    peers = PeerMonitor(order["release"]) if order["release"] else None
+                    keep_ports(self._session)
+                    self._hand_back_channel(to_agent, _RELEASED)
+                    self._run_detached(peers)
             finally:
-                self._crew.end(self._grace)
+                self._processes.end(self._grace)
                 if self._record:
                     self._record.finish(self._stop_asked)
-                self._crew.close()
+                self._processes.close()
             if self._attached:
-                self._part(to_agent, b"e")
+                self._hand_back_channel(to_agent, _ENDED)
         except (EOFError, BrokenPipeError, ConnectionResetError):
             pass
 
-    def _attend(self, silence: float) -> dict[str, Any]:
+    def _follow_orders(self, silence: float) -> Release | End:
         """Follows the controller's orders, and returns its last."""
         os.set_blocking(1, False)
-        self._on_event({"beat": time.monotonic()})
+        self._on_event(Heartbeat(heartbeat=time.monotonic()))
         heard = time.monotonic()
         told_of_stop = False
         while True:
@@ -104,23 +116,22 @@ class GangSupervisor:
             elif time.monotonic() > heard + silence:
                 raise EOFError
             while self._incoming.has_frame():
-                order: dict[str, Any] = self._incoming.receive()
-                if "beat" in order:
-                    self._on_event({"beat": time.monotonic()})
+                order: Order = self._incoming.receive()
+                if "ping" in order:
+                    self._on_event(Heartbeat(heartbeat=time.monotonic()))
                 elif "start" not in order:
                     return order
                 else:
                     if self._record:
                         self._record.add(order["start"])
-                    self._crew.start(order["start"])
+                    self._processes.start(order["start"])
             if self._stop_asked and not told_of_stop:
-                self._on_event({"stopped": time.monotonic()})
+                self._on_event(Stopped(stopped=time.monotonic()))
                 told_of_stop = True
                 self._send_some()
-                self._crew.end(self._grace)
+                self._processes.end(self._grace)
 
-    def _part(self, to_agent: int, how: bytes) -> None:
-        """Hands the channel back."""
+    def _hand_back_channel(self, to_agent: int, how: bytes) -> None:
         os.set_blocking(1, True)
         write_all(1, bytes(self._unsent))
         self._unsent.clear()
@@ -130,44 +141,44 @@ class GangSupervisor:
             os.dup2(nowhere, fd)
         os.write(to_agent, how)
 
-    def _go_on_alone(self, lifeline: PeerMonitor | None) -> None:
-        """With a lifeline, a failure on any node ends the gang. Without, each process runs to its own end."""
+    def _run_detached(self, peers: PeerMonitor | None) -> None:
+        """With `peers`, a failure on any node ends the gang. Otherwise each process runs to its own end."""
         try:
             while not self._stop_asked:
-                done = all(spec["service"] for spec in self._crew.running.values())
-                if (self._failed or lifeline.is_over(done)) if lifeline else done:
+                done = all(spec["service"] for spec in self._processes.running.values())
+                if (self._failed or peers.is_over(done)) if peers else done:
                     break
-                readable = self._wait(lifeline.files() if lifeline else (), 5)
-                if lifeline:
-                    lifeline.hear(readable)
+                readable = self._wait(peers.files() if peers else (), 5)
+                if peers:
+                    peers.receive(readable)
         finally:
-            if lifeline:
-                lifeline.close()
-        give_up = time.monotonic() + (self._grace if lifeline and lifeline.all_done else 0)
-        while self._crew.running and not self._stop_asked and time.monotonic() < give_up:
-            self._wait((), give_up - time.monotonic())  # services may be about to end by themselves
+            if peers:
+                peers.close()
+        give_up = time.monotonic() + (self._grace if peers and peers.all_done else 0)
+        while self._processes.running and not self._stop_asked and time.monotonic() < give_up:
+            self._wait((), give_up - time.monotonic())  # Services may be about to end by themselves.
 
     def _wait(self, files: Iterable[int], timeout: float) -> set[int]:
-        """Tends the processes once. Returns the files that can be read."""
-        crew = self._crew
-        watched = [self._wake, *files, *(crew.pipes if len(self._unsent) < _MAX_UNSENT else ())]
+        """Waits once, and handles the processes' output and exits. Returns the files that can be read."""
+        local = self._processes
+        watched = [self._wake, *files, *(local.pipes if len(self._unsent) < _MAX_UNSENT else ())]
         with _Selector() as selector:
-            for fd in watched if crew.exit_pipe is None else [*watched, crew.exit_pipe]:
+            for fd in watched if local.exit_pipe is None else [*watched, local.exit_pipe]:
                 selector.register(fd, selectors.EVENT_READ)
             if self._unsent:
                 selector.register(1, selectors.EVENT_WRITE)
-            events = selector.select(min(timeout, _PORT_PAUSE) if crew.awaited_ports else timeout)
+            events = selector.select(min(timeout, _PORT_PAUSE) if local.awaited_ports else timeout)
         ready = {key.fd for key, _ in events}
         if self._wake in ready:
             os.read(self._wake, CHUNK)
-        crew.look()
-        for fd in ready & crew.pipes.keys():
-            crew.read(fd)
+        local.poll()
+        for fd in ready & local.pipes.keys():
+            local.read(fd)
         self._send_some()
         return ready
 
     def _send_some(self) -> None:
-        # Never blocks: a write into a cut link would keep us from noticing the silence.
+        # This must not block, since a write into a cut link would keep us from noticing the silence.
         if self._unsent:
             with contextlib.suppress(BlockingIOError):
                 del self._unsent[: os.write(1, self._unsent)]
@@ -175,7 +186,7 @@ class GangSupervisor:
     def _on_signal(self, *_: Any) -> None:
         self._stop_asked = True
 
-    def _on_event(self, event: dict[str, Any]) -> None:
+    def _on_event(self, event: Event) -> None:
         if "exited" in event:
             self._failed |= event["code"] != 0
             if self._record:
@@ -187,4 +198,4 @@ class GangSupervisor:
         if self._record:
             self._record.log(number, data)
         if self._attached:
-            self._outgoing.send_bytes(number.to_bytes(4, "big") + bytes([stream]) + data)
+            self._outgoing.send_bytes(pack_output(number, stream, data))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from ..common.environment import combine
 from ..config.placeholders import NODE_NAMES, Command, compile_command
 from ..config.value import Section, Value
 from ..errors import InputError
@@ -14,7 +15,7 @@ _HETU_ROLE = "import hetu; hetu.{0}_init(); hetu.{0}_finish()"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobSettings:
     commands: dict[str, Command]
     """By role."""
     env: dict[str, str]
@@ -24,21 +25,25 @@ class Recipe:
     timeout: float | None
 
 
-def read_recipe(options: Section, command: Command) -> Recipe:
+def read_settings(options: Section, command: Command) -> JobSettings:
     hetu = options.optional("preset", lambda value: value.choice(["hetu"])) is not None
-    recipe = Recipe(
+    settings = JobSettings(
         commands={"worker": command}
         | {role: _role_command(options, role, command, hetu) for role in ("server", "scheduler")},
-        env=({"DMLC_PS_VAN_TYPE": "p3"} if hetu else {})
-        | dict(map(Value.assignment, options.or_blank("env").items())),
+        env=combine(
+            {"DMLC_PS_VAN_TYPE": "p3"} if hetu else {},
+            *(dict([item.assignment()]) for item in options.or_blank("env").items()),
+        ),
         mpi=hetu or "mpi" in options,
         detach="detach" in options,
         max_restarts=options.read("max-restarts", Value.integer, 0),
         timeout=options.optional("timeout", Value.seconds),
     )
-    if recipe.detach and (recipe.max_restarts or recipe.timeout):
+    if settings.detach and (settings.max_restarts or settings.timeout):
         raise InputError("--max-restarts and --timeout need the controller to stay: leave out --detach")
-    return recipe
+    for role, each in settings.commands.items():
+        each.values({"role": role, "rank": 0})  # A format that does not fit is refused before any login.
+    return settings
 
 
 def _role_command(options: Section, role: str, usual: Command, hetu: bool) -> Command:

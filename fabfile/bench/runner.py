@@ -6,10 +6,10 @@ import os
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from ..common.processes import identify
 from ..config.value import Section, Value
+from ..debug import log
 from ..deploy.sync import Sync, preparing
 from ..errors import InputError, NodeError, Say
 from ..gang.addresses import describe_unreached, find_addresses
@@ -23,26 +23,43 @@ from ..inventory.node import Node
 from ..protocol.facts import CountBusySlots
 from ..runs.folder import RunFolder, is_run, list_runs, run_name
 from ..runs.handle import Counts
-from ..runs.signals import ended_like_ctrl_c
+from ..transport.agent_client import AgentClient
 from ..transport.group import in_parallel, successes
 from ..transport.sessions import SessionPool, node_failures
 from . import rows
 from .designs import Design, choose, identity, likely_typos
 from .handle import log_path
-from .placement import describe, fill_nodes
-from .repeat import Measured, Stage, run_repeat
+from .placement import Placement, describe, fill_nodes
+from .repeat import Measured, check_commands, run_repeat
 from .settings import read_benchmark
+from .stopping import StoppedError, StopWatcher
 
 
-class Series:
+class SkippedDesign(TypedDict):
+    design_index: int
+    repeats: int
+    reason: str
+
+
+class BenchRunner:
     def __init__(
-        self, inventory: Inventory, nodes: list[Node], options: Section, say: Say, on_line: OnLine | None
+        self,
+        inventory: Inventory,
+        nodes: list[Node],
+        excluded: set[str],
+        options: Section,
+        say: Say,
+        on_line: OnLine | None,
     ) -> None:
         """Checks all input, and starts nothing. `options` holds the task's flags."""
         self._say, self._on_line = say, on_line
         self._benchmark = benchmark = read_benchmark(inventory, options.get("config"))
         self._designs = choose(benchmark.designs, options.get("only"))
         self._coordinator = benchmark.coordinator or nodes[0]
+        if self._coordinator.alias in excluded:
+            raise InputError(
+                f"--exclude: {self._coordinator.alias} is the coordinator. Name another in the benchmark's file."
+            )
         allowed = {node.alias: node for node in nodes}
         self._nodes = {
             design.index: {
@@ -53,11 +70,14 @@ class Series:
             for design in self._designs
         }
         self._own_ports = {design.index: design.keys.optional("port", Value.port) for design in self._designs}
+        for design in self._designs:
+            check_commands(benchmark, design, list(self._nodes[design.index]))
         for warning in likely_typos(self._designs, benchmark.placeholders):
             say(f"warning: {warning}")
-        sync = None if "no-sync" in options else Sync(inventory, say)
+        self._prepare = preparing(None if "no-sync" in options else Sync(inventory, say))
+        self._stop = StopWatcher()
         self._sessions = SessionPool(
-            (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, preparing(sync)
+            (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, self._on_login
         )
         self.run = _open_run(inventory, options)
         self.out = rows.out_of(self.run)
@@ -65,25 +85,36 @@ class Series:
         self.rows: list[rows.Row] = []
         """The good repeats of the chosen designs, with those that --resume found."""
         self.failed: list[rows.Row] = []
-        self.skipped: list[dict[str, Any]] = []
+        self.skipped: list[SkippedDesign] = []
+        self.stopped = False
+        """Whether `stop` ended the benchmark early."""
         self._next_port = benchmark.port
         self._addresses: dict[tuple[str | None, ...], str] = {}
         self._busy: set[str] = set()
 
     def run_all(self) -> None:
-        with self.run.controlled(), ended_like_ctrl_c(), self._sessions:
+        # `status` and `stop` hold the lock for an instant, hence the wait.
+        with self.run.controlled(0.5), self._sessions, self._stop.watching(self.run):
             state = "stopped"
             try:
-                self.run.update(finished=False, state=None, controller=identify(os.getpid()))
+                # `controller` is cleared because `stop` sends a signal to the process that it names.
+                self.run.update(finished=False, state=None, controller=None)
                 due = self._due()
                 self._note_counts(running=1)
-                refused = self._log_in([design for design in self._designs if due[design.index]])
-                for design in self._designs:
-                    if due[design.index]:
-                        self._run_design(design, due[design.index], refused)
+                waiting = [design for design in self._designs if due[design.index]]
+                refused = self._stop.wait_for(lambda: self._log_in(waiting))
+                for design in waiting:
+                    self._run_design(design, due[design.index], refused)
                 state = "finished"
+            except StoppedError:
+                self.stopped = True
             finally:
                 self._note_counts(finished=True, state=state)
+
+    def _on_login(self, agent: AgentClient) -> None:
+        with self._stop.interrupting(agent.channel.hang_up):  # That ends a long project.setup too.
+            self._prepare(agent)
+        self._stop.check()
 
     def _due(self) -> dict[int, list[int]]:
         """The repeats still to run, by design."""
@@ -106,7 +137,7 @@ class Series:
         self.run.update(counts=asdict(counts), **fields)
 
     def _log_in(self, designs: list[Design]) -> dict[str, str]:
-        """To all the nodes that may get work, at once."""
+        """Logs in at once to all the nodes that may get work. Returns why it failed, by alias."""
         needed = []
         for design in designs:
             aliases = list(self._nodes[design.index])
@@ -117,16 +148,19 @@ class Series:
 
     def _run_design(self, design: Design, repeats: list[int], refused: dict[str, str]) -> None:
         try:
-            stage = self._stage(design, refused)
-        except NodeError as error:
+            placement = self._stop.wait_for(lambda: self._place(design, refused))
+            check_commands(self._benchmark, design, [alias for alias, _ in placement.assignment])
+        except (NodeError, InputError) as error:
             self._say(f"{design} is skipped: {error}")
             self.skipped.append({"design_index": design.index, "repeats": len(repeats), "reason": str(error)})
             return
         for repeat in repeats:
+            self._stop.check()
+            log.debug("%s: coordinating repeat %s of %s", placement.coordinator, str(repeat), str(design))
             self._note_counts(running=1)
-            self._record(design, repeat, stage, self._attempt(design, repeat, stage))
+            self._record(design, repeat, placement, self._attempt(design, repeat, placement))
 
-    def _stage(self, design: Design, refused: dict[str, str]) -> Stage:
+    def _place(self, design: Design, refused: dict[str, str]) -> Placement:
         nodes, coordinator = self._nodes[design.index], self._coordinator.alias
         assignment = fill_nodes(self._sessions, list(nodes), design.workers, design.per_node)
         room = sum(count for _, count in assignment)
@@ -135,11 +169,11 @@ class Series:
                 f"{design.keys['K'].place}: K={design.workers} does not fit: there is room for {room} "
                 f"({describe(assignment) or 'no node'}). Add nodes, or raise workers_per_node."
             )
-        aliases = Stage(coordinator, "", assignment).aliases
+        aliases = Placement(coordinator, "", assignment).aliases
         if down := {alias: refused[alias] for alias in aliases if alias in refused}:
             raise node_failures(down)
         given = self._benchmark.lan_ip or nodes.get(coordinator) or self._coordinator.lan_ip
-        return Stage(coordinator, given or self._find_address(aliases), assignment)
+        return Placement(coordinator, given or self._find_address(aliases), assignment)
 
     def _find_address(self, aliases: list[str]) -> str:
         if tuple(aliases) not in self._addresses:
@@ -149,25 +183,28 @@ class Series:
             self._addresses[tuple(aliases)] = address.ip
         return self._addresses[tuple(aliases)]
 
-    def _attempt(self, design: Design, repeat: int, stage: Stage) -> Measured | Failure:
-        self._warn_if_busy(stage.aliases)
+    def _attempt(self, design: Design, repeat: int, placement: Placement) -> Measured | Failure:
+        self._warn_if_busy(placement.aliases)
         try:
             port = self._own_ports[design.index] or free_port(
-                self._sessions, stage.coordinator, self._next_port
+                self._sessions, placement.coordinator, self._next_port
             )
         except NodeError as error:
-            return Failure("lost", str(error), time.monotonic(), stage.coordinator)
+            self._stop.check()
+            return Failure("lost", str(error), time.monotonic(), placement.coordinator)
         self._next_port = self._next_port if self._own_ports[design.index] else port + 1
         path = log_path(self.run, design.index, repeat)
         path.parent.mkdir(exist_ok=True)
-        with path.open("w", encoding="utf-8", buffering=1) as log:
+        with path.open("w", encoding="utf-8", buffering=1) as file:
 
             def on_line(process: Process, stream: int, line: str) -> None:
-                log.write(f"{process.tag} {line}\n")
+                file.write(f"{process.tag} {line}\n")
                 if self._on_line:
                     self._on_line(process, stream, line)
 
-            return run_repeat(self._sessions, self._benchmark, design, repeat, stage, port, on_line)
+            return run_repeat(
+                self._sessions, self._benchmark, design, repeat, placement, port, on_line, self._stop
+            )
 
     def _warn_if_busy(self, aliases: list[str]) -> None:
         """Asking also finds a login that has died meanwhile, so that the repeat gets a new one."""
@@ -178,9 +215,9 @@ class Series:
             self._say(f"warning: {fold_names(sorted(busy))}: busy with a sweep, which spoils timings")
         self._busy = self._busy.difference(aliases) | busy
 
-    def _record(self, design: Design, repeat: int, stage: Stage, outcome: Measured | Failure) -> None:
+    def _record(self, design: Design, repeat: int, placement: Placement, outcome: Measured | Failure) -> None:
         facts = {"design_index": design.index, "repeat": repeat, "label": design.label}
-        facts |= {"assignment": [list(share) for share in stage.assignment]}
+        facts |= {"assignment": [list(share) for share in placement.assignment]}
         heading = f"{design}, K={design.workers}, repeat {repeat + 1}/{design.repeats}"
         if isinstance(outcome, Failure):
             details = {"error": outcome.message} | outcome.as_json()
@@ -203,7 +240,7 @@ class Series:
 
 
 def _open_run(inventory: Inventory, options: Section) -> RunFolder:
-    """A new one, or under --resume the one named, or else the latest benchmark unless --out names a file."""
+    """Makes a new run. With --resume it opens the one that is named, or else the latest that wrote --out."""
     project, name = inventory.project, options.get("run")
     out = options.optional("out", lambda value: Path(value.text()).expanduser().resolve())
     if out:

@@ -1,0 +1,58 @@
+"""How a gang run and each of its processes stand, judged from the nodes' reports."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from ..protocol.gang.record import Report
+from ..runs.folder import RunFolder
+
+Reports = dict[str, Report]
+"""By alias. run.json keeps the latest ones under `reports`."""
+
+ProcessState = Literal["running", "ok", "failed", "ended"]
+"""A process is `ended` by `stop`, or because another one failed."""
+
+
+class ListedProcess(TypedDict):
+    """An entry of `processes` in run.json."""
+
+    name: str
+    node: str
+    service: bool
+
+
+def listed_processes(run: RunFolder, reports: Reports) -> list[ListedProcess]:
+    """A run that was rebuilt from the nodes has no list of its own, so the reports name its processes."""
+    if not run.info.get("recovered"):
+        return list(run.info["processes"])
+    roles = [(name, name.partition("-")[0], alias) for alias in reports for name in reports[alias]["codes"]]
+    return [
+        ListedProcess(name=name, node=alias, service=role in ("scheduler", "server"))
+        for name, role, alias in sorted(roles, key=lambda each: (each[1], len(each[0]), each[0]))
+        if role not in ("orted", "prted")  # Open MPI's daemons are never listed.
+    ]
+
+
+def process_states(run: RunFolder, reports: Reports) -> dict[str, ProcessState]:
+    def state(process: ListedProcess) -> ProcessState:
+        report = reports.get(process["node"], Report(codes={}, ending=None))
+        code, ending = report["codes"].get(process["name"]), report["ending"]
+        if code is not None:
+            return "failed" if code else "ok"
+        if ending is None:
+            return "running"
+        if ending == "finished" and process["service"]:
+            return "ok"
+        return "failed" if ending in ("lost", "absent") else "ended"
+
+    return {process["name"]: state(process) for process in listed_processes(run, reports)}
+
+
+def store_reports(run: RunFolder, reports: Reports) -> None:
+    """Also marks the run finished, if the reports say so. Call it as the run's controller."""
+    endings = {reports[alias]["ending"] if alias in reports else None for alias in run.info["nodes"]}
+    found = set(process_states(run, reports).values())
+    state = "stopped" if "stopped" in endings else "finished" if found == {"ok"} else "failed"
+    over = {} if None in endings else {"finished": True, "state": state}
+    run.update(reports=reports, **over)

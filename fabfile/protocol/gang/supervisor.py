@@ -1,0 +1,117 @@
+"""What a controller and a gang's supervisor say to each other: orders go to the node, and events come back.
+
+Both ends always have the same version, because a supervisor that was released takes no more orders.
+"""
+
+from __future__ import annotations
+
+from typing import TypedDict, Union, final
+
+from ...common.command import CommandSpec
+from ..request import StreamingRequest
+from .record import RunDescription
+
+
+class ProcessSpec(TypedDict):
+    """The fields of gang/process.py's Process, and the number by which events refer to it."""
+
+    number: int
+    name: str
+    command: CommandSpec
+    values: dict[str, str]
+    env: dict[str, str]
+    default_env: dict[str, str]
+    cwd: str
+    port: int | None
+    service: bool
+    hosted: bool
+
+
+class Rendezvous(TypedDict):
+    """Where the supervisors of a released gang connect to each other."""
+
+    address: str
+    port: int
+    token: str
+    peers: int | None
+    """For the first node, which listens, the number of other nodes. None for those."""
+
+
+@final
+class Ping(TypedDict):
+    ping: bool
+
+
+@final
+class Start(TypedDict):
+    start: list[ProcessSpec]
+
+
+@final
+class Release(TypedDict):
+    release: Rendezvous | None
+    """With a rendezvous the nodes still end together. Without one, each process runs to its own end."""
+
+
+@final
+class End(TypedDict):
+    end: bool
+
+
+Order = Union[Ping, Start, Release, End]
+
+
+@final
+class Heartbeat(TypedDict):
+    """Sent first, and in answer to each Ping. All times in events are on the node's monotonic clock."""
+
+    heartbeat: float
+
+
+@final
+class Started(TypedDict):
+    started: int
+    script: str | None
+    """For a hosted process, the script that runs it."""
+
+
+@final
+class Listening(TypedDict):
+    listening: int
+
+
+@final
+class Exited(TypedDict):
+    exited: int
+    code: int
+    at: float
+
+
+@final
+class Stopped(TypedDict):
+    """The supervisor was asked on its node to end the gang."""
+
+    stopped: float
+
+
+ProcessEvent = Union[Started, Listening, Exited]
+Event = Union[Heartbeat, Started, Listening, Exited, Stopped]
+
+
+class Supervise(StreamingRequest[None, Union[Event, bytes]]):
+    """Orders may follow once the first Heartbeat has come. The reply comes after Release or End."""
+
+    silence: float
+    """The gang is ended after this many seconds without an order."""
+    grace: float
+    record: RunDescription | None
+    """Given for a gang that forms a run, whose logs and exit statuses stay on the node."""
+
+
+def pack_output(number: int, stream: int, data: bytes) -> bytes:
+    """A process's output travels as plain bytes, between the events."""
+    return number.to_bytes(4, "big") + bytes([stream]) + data
+
+
+def unpack_output(frame: bytes) -> tuple[int, int, bytes]:
+    return int.from_bytes(frame[:4], "big"), frame[4], frame[5:]
