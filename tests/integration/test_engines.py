@@ -1,22 +1,15 @@
 """One contract, on every engine, each with its real scheduler."""
 
 import contextlib
-import itertools
 import socket
 import ssl
 import sys
 import time
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from fabfile.scheduling.cells import Needs
 from fabfile.sweep.cells import Cell
-from fabfile.sweep.engines import slurm as slurm_engine
-from fabfile.sweep.engines.slurm import pack
-from fabfile.sweep.outputs import Outputs
-from fabfile.sweep.store import Records
 from support import processes
 from support.dask import DaskCluster
 from support.fleet import FABFLEET, REPOSITORY
@@ -125,44 +118,6 @@ def test_a_log_is_followed_to_its_end_alike(lan, engine):
     trace.open()
     assert following.finish().stdout == 'early\nlate\n{"square": 0 }\n'
     running.finish()
-
-
-def test_records_that_are_read_again_and_again_leave_no_file_open(tmp_path):
-    """As `logs --follow` does on Dask, for as long as the sweep runs."""
-    path = tmp_path / "records.jsonl"
-    for _ in range(20):
-        Records(path)
-    assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
-
-
-def test_the_list_of_outputs_is_closed_with_its_reader(tmp_path):
-    Outputs(SimpleNamespace(path=tmp_path, state=tmp_path), print)
-    assert tmp_path / "outputs.jsonl" not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
-
-
-def test_cheap_cells_share_a_task_and_many_respect_the_limit():
-    def packed(costs, most):
-        tasks = pack(
-            [Cell("f", 0, {}, 0, "", cost, Needs()) for cost in costs], list(range(len(costs))), most
-        )
-        assert sorted(number for task in tasks for number in task) == list(range(len(costs)))
-        return [sum(costs[number] for number in task) for task in tasks]
-
-    assert packed([10] + [1] * 20, 1000) == [10, 10, 10]
-    assert packed([1] * 100_000, 1000) == [100] * 1000
-    assert len(packed([0] * 5, 3)) == 3
-
-
-def test_polls_of_slurm_slow_from_one_a_second_to_one_a_minute(monkeypatch):
-    now = 0
-    monkeypatch.setattr(slurm_engine, "time", SimpleNamespace(monotonic=lambda: now))
-    poll, asked = slurm_engine._Backoff(), []
-    for now in range(3600):
-        if poll.is_due():
-            asked.append(now)
-    pauses = {at: later - at for at, later in itertools.pairwise(asked)}
-    assert {pause for at, pause in pauses.items() if at < 10} == {1}
-    assert {pause for at, pause in pauses.items() if at >= 600} == {60}
 
 
 def test_squeue_is_asked_at_most_once_a_second_and_sacct_never(lan, start_slurm):

@@ -343,3 +343,16 @@ def test_clean_refuses_to_drop_what_was_not_collected(fleet, trace):
     fleet.run("clean", "--force")
     assert not list(state.iterdir())
     assert [run["state"] for run in fleet.run("runs", "--json").json["runs"]] == ["finished"] * 2
+
+
+def test_clean_says_what_it_frees_and_a_dry_run_removes_nothing(fleet, trace):
+    fleet.add_nodes(a=1)
+    state = fleet.workdir("a") / ".fabfleet/runs"
+    work = "head -c 3000000 /dev/urandom > {out}/own; head -c 5000000 /dev/urandom > {out}/shared"
+    fleet.run("scatter", "--configs", trace.sweep(1, f"{work}; ln {{out}}/shared '{trace.folder}'"))
+    files = sorted(state.rglob("*"))
+    (predicted,) = fleet.run("clean", "--dry-run", "--json").json["runs"]
+    assert sorted(state.rglob("*")) == files
+    assert 3_000_000 <= predicted["freed_bytes"] < 4_000_000  # a file that is linked elsewhere frees nothing
+    assert fleet.run("clean", "--json").json["runs"] == [predicted]
+    assert not list(state.iterdir())

@@ -7,6 +7,7 @@ import contextlib
 import threading
 import time
 
+from ....common.limits import allow_more_files
 from ....debug import log
 from ....deploy.sync import Sync
 from ....errors import FleetError, InputError, Say
@@ -14,7 +15,6 @@ from ....inventory.inventory import Inventory
 from ....inventory.node import Node
 from ....runs.speeds import learn_speeds
 from ....scheduling.scheduler import Link
-from ....transport.group import allow_more_files
 from ....transport.sessions import SessionPool
 from ...code import CodeSupply
 from ...mailbox import Mailbox
