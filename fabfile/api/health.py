@@ -77,7 +77,6 @@ class HealthMethods(ClusterBase):
         command = options.command(NODE_NAMES) if options.has_command else None
         settings = read_options(options, scope.inventory, command, options.command_text)
         search = BisectRunner(settings, scope.say)
-        search.keep_out_of_sync(scope.inventory)
         summary = search.run(_engine(scope, options, settings))
         scope.say(f"The logs, summary.txt and report.json are in {settings.output_dir}")
         return summary
@@ -93,13 +92,28 @@ def _engine(scope: Scope, options: Options, settings: bisect_options.Options) ->
         raise InputError("name the nodes with --nodelist or with --nodes, not both")
     if settings.slurm:
         names = [node.alias for node in scope.nodes] if scope.names_nodes else None
-        return SlurmTrials(
-            inventory, expand_names(nodelist) if nodelist else names, settings.slurm, settings, scope.say
-        )
+        names = expand_names(nodelist) if nodelist else names
+        return SlurmTrials(inventory, names, _excluded_from_slurm(scope), settings.slurm, settings, scope.say)
     if nodelist and inventory.is_empty:
         expand_names(nodelist)
         raise InputError(
             "there is no hosts.yaml that lists these nodes. If they are Slurm's, add --engine slurm."
         )
     nodes = inventory.select(nodelist) if nodelist else scope.nodes
+    excluded = inventory.excluded(scope.choice)
+    if not (nodes := [node for node in nodes if node.alias not in excluded]):
+        raise InputError("--exclude: leaves no node")
     return SshTrials(inventory, nodes, settings, "no-sync" not in options, scope.say)
+
+
+def _excluded_from_slurm(scope: Scope) -> set[str]:
+    """Slurm's nodes need not be in hosts.yaml, so only tags are looked up there."""
+    from ..inventory.names import expand_names, split_names
+
+    excluded: set[str] = set()
+    for term in split_names(scope.choice.get("exclude") or ""):
+        if term.startswith("@"):
+            excluded |= scope.inventory.excluded({"exclude": term})
+        else:
+            excluded.update(expand_names(Value(term, "--exclude")))
+    return excluded

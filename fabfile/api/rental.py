@@ -11,7 +11,7 @@ from .options import Options, PathLike
 if TYPE_CHECKING:
     from ..rental.host_keys import Consent
     from ..rental.members import Member
-    from ..rental.request import Request
+    from ..rental.request import RentalTask
 
 
 class RentalMethods(ClusterBase):
@@ -40,7 +40,7 @@ class RentalMethods(ClusterBase):
             write_hosts=write_hosts,
         )
         with reminding_of_billing(self._scope.say):
-            return _request(self._scope, options, accept_new_keys).bootstrap()
+            return _task(self._scope, options, accept_new_keys).bootstrap()
 
     @public
     def teardown(
@@ -53,18 +53,24 @@ class RentalMethods(ClusterBase):
         runtime: str | None = None,
         accept_new_keys: bool | Consent = False,
     ) -> list[Member]:
-        """Stops a job on its rented nodes for good, and keeps its folder. Billing goes on."""
+        """Stops a job on its rented nodes for good, and keeps its folder. Billing goes on.
+
+        Each member's `runs` lists our own sweeps and launches that still run there or are not collected.
+        """
         from ..rental.request import reminding_of_billing
+        from ..rental.runs import RunFinder
+        from ..sweep.store import Store
 
         options = Options("teardown", job=job, identity=identity, api=api, manifest=manifest, runtime=runtime)
         with reminding_of_billing(self._scope.say):
-            return _request(self._scope, options, accept_new_keys).teardown()
+            task = _task(self._scope, options, accept_new_keys)
+            return task.teardown(RunFinder(self._scope.inventory, lambda run: Store(run).cursors))
 
 
-def _request(scope: Scope, options: Options, accept: bool | Consent) -> Request:
-    from ..rental.request import Request
+def _task(scope: Scope, options: Options, accept: bool | Consent) -> RentalTask:
+    from ..rental.request import RentalTask
 
     if scope.names_nodes:
         raise InputError("-H does not apply: the manifest names the nodes")
     refusal = None if accept else "its host key is unknown. Check it, and give accept_new_keys=True."
-    return Request(options, scope.inventory, accept if callable(accept) else lambda _: refusal, scope.say)
+    return RentalTask(options, scope.inventory, accept if callable(accept) else lambda _: refusal, scope.say)

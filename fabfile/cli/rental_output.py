@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict
 from typing import Any
 
 from ..inventory.names import fold_names
@@ -58,19 +59,26 @@ def _start_heading(member: Member) -> str:
 
 
 def show_stop(members: list[Member]) -> None:
-    _print_rows([_row(m, stopped=m.state == STOPPED, was_running=m.was_running) for m in members])
+    _print_rows(
+        [
+            _row(m, stopped=m.state == STOPPED, was_running=m.was_running)
+            | {"runs": None if m.runs is None else [asdict(run) for run in m.runs]}
+            for m in members
+        ]
+    )
     _say_by_heading(members, [_stop_heading(member) for member in members])
 
 
 def _stop_heading(member: Member) -> str:
     if member.state != STOPPED:
         return "May still be running"
-    return "Stopped" if member.was_running else "Not running, and marked as ended"
+    heading = "Stopped" if member.was_running else "Not running, and marked as ended"
+    return f"{heading}, apart from the runs named above" if member.runs else heading
 
 
 def _row(member: Member, **outcome: bool) -> dict[str, Any]:
     return {
-        "node": member.job.index,
+        "node": member.index,
         **outcome,
         "state": member.state,
         "exit_code": member.exit_code,

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import re
+import functools
 import threading
 import time
 
+from ..debug import start_thread
 from ..errors import FleetError, InputError, Say
-from ..inventory.inventory import Inventory
 from ..inventory.names import fold_names
-from ..runs.signals import ended_like_ctrl_c
 from .evidence import Subset
 from .options import Options
-from .output import EARLIER, OutputFolder
+from .output import OutputFolder
 from .search import Search
 from .summary import Summary, trial_line
 from .trial import Engine, Trial
@@ -32,18 +31,12 @@ class BisectRunner:
         self._busy = 0
         self._changed = threading.Condition()
 
-    def keep_out_of_sync(self, inventory: Inventory) -> None:
-        if folder := inventory.project.relative(self.folder.path):
-            prefix = "" if folder == "." else "/" + re.sub(r"([][*?\\])", r"\\\1", folder)
-            ours = ("trial-*.log", "summary.txt", "report.json", f"{EARLIER}*/")
-            inventory.project.exclude.extend(f"{prefix}/{pattern}" for pattern in ours)
-
     def run(self, engine: Engine) -> Summary:
         options, started, stopped_by = self._options, time.time(), None
         search = Search(
             engine.nodes, lambda subsets: self._run_all(engine, subsets), options.repeats, options.concurrency
         )
-        with contextlib.closing(engine), ended_like_ctrl_c():
+        with contextlib.closing(engine):
             try:
                 finding = search.run()
             except KeyboardInterrupt:
@@ -72,7 +65,7 @@ class BisectRunner:
                 trial = Trial(len(self._trials), subset)
                 self._say(f"[{trial.index:03}] N={len(subset):2} …     nodes={fold_names(subset)}")
                 self._trials.append(trial)
-                threading.Thread(target=self._run_one, args=[engine, trial], daemon=True).start()
+                start_thread(functools.partial(self._run_one, engine, trial))
                 self._busy += 1
         self._wait()
         if self._faults:

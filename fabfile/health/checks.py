@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from ..deploy.sync import missing_python
 from ..inventory.node import Node
+from ..protocol.health.checkup import GetTime, RunCheckup
 from ..transport.agent_client import AgentClient
+from ..transport.logout import logout_warning
 
-_PATIENCE = 90
+_TIMEOUT = 90
 _DISK_FAILS, _DISK_WARNS = 10**8, 10**9
 _SKEW_FAILS, _SKEW_WARNS = 60, 2
 
@@ -26,18 +28,18 @@ class Check:
 
 def check_node(agent: AgentClient, has_setup: bool) -> list[Check]:
     node = agent.node
-    skew, doubt = _measure_skew(agent)
-    found: dict[str, Any] = agent.untyped_stream(
-        "health.checkup.examine", {"lan_ip": node.lan_ip}, timeout=_PATIENCE
-    )
+    skew, uncertainty = _measure_skew(agent)
+    found = agent.call(RunCheckup(lan_ip=node.lan_ip), timeout=_TIMEOUT)
+    logout = logout_warning(agent)
     return [
         Check("login", "ok"),
         _python(found["python"], agent.python, has_setup),
         _workdir(agent.workdir, found["workdir_problem"]),
         _disk(found["free_bytes"]),
-        _clock(skew, doubt),
+        _clock(skew, uncertainty),
         _lan_ip(node, found["owns_lan_ip"]),
         _gpus(node, found["gpus"]),
+        Check("logout", "warn" if logout else "ok", None, logout or ""),
         Check("cpu", "ok", round(found["cpu_score"], 2)),
     ]
 
@@ -47,11 +49,11 @@ def _measure_skew(agent: AgentClient) -> tuple[float, float]:
     samples = []
     for _ in range(5):
         before = time.time()
-        there = agent.untyped_stream("health.checkup.clock", {}, timeout=_PATIENCE)
+        there = agent.call(GetTime(), timeout=_TIMEOUT)
         half_trip = (time.time() - before) / 2
         samples.append((half_trip, there - before - half_trip))
-    doubt, skew = min(samples)
-    return skew, doubt
+    uncertainty, skew = min(samples)
+    return skew, uncertainty
 
 
 def _python(version: str | None, python: str, has_setup: bool) -> Check:
@@ -82,8 +84,8 @@ def _disk(free: int) -> Check:
     return Check("disk", "fail" if free < _DISK_FAILS else "warn", megabytes, advice)
 
 
-def _clock(skew: float, doubt: float) -> Check:
-    certain = abs(skew) - doubt
+def _clock(skew: float, uncertainty: float) -> Check:
+    certain = abs(skew) - uncertainty
     if certain < _SKEW_WARNS:
         return Check("clock", "ok", round(skew, 3))
     advice = (

@@ -11,9 +11,7 @@ from ..gang.addresses import find_addresses
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..runs.speeds import seed_speeds
-from ..transport.agent_client import AgentClient
-from ..transport.connection import NodeConnection
-from ..transport.group import NodeGroup, successes
+from ..transport.group import successes
 from ..transport.sessions import SessionPool
 from .checks import Check, check_node
 from .links import Link, measure_links
@@ -53,13 +51,8 @@ class Report:
 
 def examine(inventory: Inventory, nodes: list[Node], rounds: int, say: Say) -> Report:
     with SessionPool(nodes, inventory.ssh) as sessions:
-
-        def visit(connection: NodeConnection) -> list[Check]:
-            # Not the sessions's own login, which turns away the very nodes that are to be diagnosed.
-            agent = sessions.agents[connection.node.alias] = AgentClient(connection)
-            return check_node(agent, has_setup=inventory.project.setup is not None)
-
-        outcomes = NodeGroup(nodes, inventory.ssh).each(visit)
+        has_setup = inventory.project.setup is not None
+        outcomes = sessions.each(lambda agent: check_node(agent, has_setup))
         report = Report(
             {
                 alias: _as_checks(found) if isinstance(found, NodeError) else found
@@ -96,6 +89,6 @@ def _as_checks(error: NodeError) -> list[Check]:
 def _seed(inventory: Inventory, examined: dict[str, list[Check]], say: Say) -> None:
     scores = {alias: float(c.value or 0) for alias, own in examined.items() for c in own if c.name == "cpu"}
     try:
-        seed_speeds(inventory.project, scores if inventory.path else {})
+        seed_speeds(inventory.project, {} if inventory.is_empty else scores)
     except OSError as error:
         say(f"The nodes' speeds were not saved: {describe(error)}")

@@ -1,4 +1,4 @@
-"""What the trials have shown so far, so that the search never pays for one answer twice."""
+"""What the trials have shown so far, so that the search does not run a trial whose outcome is known."""
 
 from __future__ import annotations
 
@@ -84,6 +84,13 @@ class Evidence:
         largest: frozenset[str] = max([frozenset(), *fitting], key=len)
         return self.ordered(largest)
 
+    def outcomes(self, subset: Subset) -> list[bool]:
+        """Whether each trial of exactly this set passed."""
+        return self._outcomes.get(frozenset(subset), [])
+
+    def outcomes_where(self, counts: Callable[[frozenset[str]], bool]) -> list[bool]:
+        return [passed for key, outcomes in self._outcomes.items() if counts(key) for passed in outcomes]
+
     @property
     def some_node_passed_alone(self) -> bool:
         return any(len(key) == 1 and any(outcomes) for key, outcomes in self._outcomes.items())
@@ -95,6 +102,10 @@ class Evidence:
     @property
     def failed_sets(self) -> list[frozenset[str]]:
         return [key for key, outcomes in self._outcomes.items() if not all(outcomes)]
+
+    @property
+    def passed_sets(self) -> list[frozenset[str]]:
+        return [key for key, outcomes in self._outcomes.items() if any(outcomes)]
 
     @property
     def flaky_sets(self) -> list[Subset]:

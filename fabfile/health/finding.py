@@ -23,3 +23,17 @@ class Finding:
     largest_passing: Subset = ()
     needs_peers: bool = False
     """The command fails on a good node alone, so single nodes were judged in company."""
+    unexplained: tuple[Subset, ...] = ()
+    """These fail too, and the search stopped before it found out why."""
+    contradicting: tuple[Subset, ...] = ()
+    """The outcomes of these fit no bad node, link or size limit, so nothing is blamed."""
+
+    def predicts_failure(self, nodes: frozenset[str]) -> bool:
+        """Whether a trial of these nodes must fail, if the causes that were found are real and steady."""
+        size = len(nodes)
+        return (
+            any(node in nodes and size >= from_size for node, from_size in self.bad_nodes.items())
+            or any(map(nodes.issuperset, self.failing_sets))
+            or (self.size_limit is not None and size >= self.size_limit)
+            or (self.needs_peers and size == 1)
+        )

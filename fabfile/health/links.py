@@ -9,13 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..debug import log
 from ..errors import NodeError, Say
-from ..transport.group import in_parallel
+from ..protocol.health.link_meter import Listen, MeasureLink
+from ..transport.group import failures, in_parallel, successes
 from ..transport.sessions import SessionPool
 
 _OUTLIER_FACTOR = 3
 _LATENCY_NOISE_MS = 1
-_MAX_SECOND_LOOKS = 16
+_MAX_REMEASURED = 16
 
 
 @dataclass
@@ -37,13 +39,13 @@ class Link:
 
 
 def pair_rounds(nodes: Sequence[str]) -> Iterator[list[tuple[str, str]]]:
-    """Every pair once, as in a round-robin tournament: one seat stays, and the others move round."""
-    seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
-    for _ in range(len(seats) - 1):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
-        if pairs := [(one, other) for one, other in facing if one and other]:
+    """Every pair once, as in a round-robin tournament: one position stays, and the others rotate."""
+    ring: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    for _ in range(len(ring) - 1):
+        opposite = zip(ring[: len(ring) // 2], reversed(ring), strict=False)
+        if pairs := [(one, other) for one, other in opposite if one and other]:
             yield pairs
-        seats.insert(1, seats.pop())
+        ring.insert(1, ring.pop())
 
 
 def mark_outliers(links: list[Link]) -> None:
@@ -63,20 +65,20 @@ def mark_outliers(links: list[Link]) -> None:
 
 def measure_links(sessions: SessionPool, addresses: dict[str, str], rounds: int, say: Say) -> list[Link]:
     token = os.urandom(8).hex()
-    ports = dict(
+    listening = dict(
         in_parallel(
-            addresses,
-            lambda a: sessions.untyped_call(a, "health.link_meter.listen", address=addresses[a], token=token),
+            addresses, lambda alias: sessions.call(alias, Listen(address=addresses[alias], token=token))
         )
     )
-    lost = {alias: str(port) for alias, port in ports.items() if isinstance(port, NodeError)}
+    ports, lost = successes(listening), failures(listening)
 
     def measure(source: str, target: str) -> Link:
         if gone := [alias for alias in (source, target) if alias in lost]:
             return Link(source, target, error=f"{gone[0]}: {lost[gone[0]]}")
-        where = {"address": addresses[target], "port": ports[target], "token": token}
+        log.debug("%s: measuring the link to %s", source, target)
+        request = MeasureLink(address=addresses[target], port=ports[target], token=token)
         try:
-            return Link(source, target, **sessions.untyped_call(source, "health.link_meter.measure", **where))
+            return Link(source, target, **sessions.call(source, request))
         except NodeError as error:
             lost[source] = str(error)
             return measure(source, target)
@@ -88,7 +90,7 @@ def measure_links(sessions: SessionPool, addresses: dict[str, str], rounds: int,
         in_parallel(pairs, lambda pair: links.extend([measure(*pair), measure(*pair[::-1])]))
     mark_outliers(links)
     # Once more and alone, since a neighbour's traffic or a busy core may have slowed it.
-    for link in [link for link in links if link.outliers][:_MAX_SECOND_LOOKS]:
+    for link in [link for link in links if link.outliers][:_MAX_REMEASURED]:
         again = measure(link.source, link.target)
         link.latency_ms = min(filter(None, (link.latency_ms, again.latency_ms)), default=0)
         link.throughput_mbit = max(link.throughput_mbit or 0, again.throughput_mbit or 0)

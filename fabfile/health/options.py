@@ -13,6 +13,7 @@ from ..config.value import Section, Value
 from ..errors import InputError
 from ..inventory.inventory import Inventory
 from ..inventory.slurm_settings import SlurmSettings, read_slurm_settings
+from ..transport.agent_package import agent_sources
 
 _SLURM_FLAGS = {
     "partition": "partition",
@@ -23,8 +24,7 @@ _SLURM_FLAGS = {
 }
 _PRIMUS = {"cpus": "128", "gpus": "8", "time": "00:45:00"}
 _PRIMUS_RUNNER = "runner/primus-cli"
-_CHECK = Path(__file__).parent.parent / "agent" / "health" / "network_check.py"
-_CHECK_PATIENCE = 10
+_LINK_TIMEOUT = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Options:
     timeout: float
     concurrency: int
     repeats: int
-    check_patience: float
+    link_timeout: float
     """How long the built-in check waits on a silent link."""
 
     @property
@@ -53,8 +53,8 @@ class Options:
         if self.runner:
             words = [runner, "direct", "--", "preflight", "--perf-test", "--report-file-name", name]
             return literal_command(words), shlex.join(words)
-        words = ["-I", "-S", "-c", _CHECK.read_text(encoding="utf-8")]
-        words += [os.urandom(8).hex(), str(self.check_patience), ",".join(addresses)]
+        words = ["-I", "-S", "-c", agent_sources()["agent/health/network_check.py"].decode()]
+        words += [os.urandom(8).hex(), str(self.link_timeout), ",".join(addresses)]
         spec: CommandSpec = {"argv": [["", "python", ""], *([word] for word in words)]}
         return Command(spec, frozenset({"python"})), "(the built-in network check)"
 
@@ -84,7 +84,7 @@ def read_options(flags: Section, inventory: Inventory, command: Command | None, 
         timeout=timeout,
         concurrency=flags.read("max-concurrent-trials", Value.count, 2),
         repeats=flags.read("repeats", lambda value: value.integer(1, 1000), 1),
-        check_patience=flags.read("link-timeout", Value.seconds, min(_CHECK_PATIENCE, timeout / 2)),
+        link_timeout=flags.read("link-timeout", Value.seconds, min(_LINK_TIMEOUT, timeout / 2)),
     )
 
 

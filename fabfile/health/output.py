@@ -48,19 +48,19 @@ class OutputFolder:
                 return
             self.path.mkdir(parents=True, exist_ok=True)
             if earlier := [path for path in self.path.iterdir() if _OURS.fullmatch(path.name)]:
-                attic = self._new_attic(max(path.lstat().st_mtime for path in earlier))
+                subfolder = self._new_subfolder(max(path.lstat().st_mtime for path in earlier))
                 for path in earlier:
-                    path.rename(attic / path.name)
-                self._say(f"Moved the earlier results to {attic}")
+                    path.rename(subfolder / path.name)
+                self._say(f"Moved the earlier results to {subfolder}")
             self.begun = True
 
-    def _new_attic(self, written: float) -> Path:
+    def _new_subfolder(self, written: float) -> Path:
         while (
-            attic := self.path / time.strftime(f"{EARLIER}%Y-%m-%d_%H%M%S", time.localtime(written))
+            subfolder := self.path / time.strftime(f"{EARLIER}%Y-%m-%d_%H%M%S", time.localtime(written))
         ).exists():
             written += 1
-        attic.mkdir()
-        return attic
+        subfolder.mkdir()
+        return subfolder
 
     @contextlib.contextmanager
     def log(self, trial: Trial) -> Iterator[Log]:

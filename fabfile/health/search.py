@@ -2,6 +2,9 @@
 
 It halves failing sets. A set that fails although both halves pass is shrunk until each member matters, and
 its members are then swapped for good nodes. This repeats until the nodes that are left pass together.
+
+That assumes steady faults, so the result is then held against every trial (agreement.py). A fault that turns
+out to come and go is traced in another way (intermittent.py).
 """
 
 from __future__ import annotations
@@ -12,7 +15,9 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
+from . import agreement, intermittent
 from .evidence import Evidence, RunTrials, Subset
 from .finding import Finding, Verdict
 
@@ -24,7 +29,7 @@ _SAMPLES = 8
 _PAIR_SAMPLES = 15
 _COVERING_SAMPLES = 32
 _FEW_SUSPECTS = 6
-_FLAKY_CONFIRMATIONS = 3
+_RETRIED_CAUSES = 3
 
 
 class _DeadEndError(Exception):
@@ -42,12 +47,23 @@ class Search:
         self._failing_sets: list[Subset] = []
         self._size_limit: int | None = None
         self._complete = False
+        self._traced = False
+        self._revisited: set[Subset] = set()
 
     def run(self) -> Finding:
         with contextlib.suppress(_DeadEndError):
             while self._blame_more():
                 self._check_that_one_node_can_pass()
             self._confirm()
+        if self._bad or self._failing_sets or self._size_limit:
+            agreement.retry_disagreements(self._causes(), self._evidence)
+        for members in self._failing_sets[:_RETRIED_CAUSES] if self._repeats < 3 else ():
+            # Real faults of more than two nodes are rare, so more trials for them cost little overall.
+            agreement.retry_combination(members, self._evidence, rounds=1 if len(members) == 2 else 3)
+        if self._size_limit == len(self._rest):  # there was only one set of that size to try
+            agreement.retry_combination(self._rest, self._evidence, rounds=1)
+        if self._evidence.flaky_sets:
+            self._trace()
         return self._finding(self._verdict())
 
     def so_far(self) -> Finding:
@@ -73,9 +89,19 @@ class Search:
         hidden = [(node, *rest) for node in linked if rest]
         if len(linked) <= _FEW_SUSPECTS:
             hidden += [pair for pair in itertools.combinations(linked, 2) if pair not in self._failing_sets]
-        if failing := evidence.first(hidden, failing=True):
+        if failing := evidence.first(hidden, failing=True) or self._overlooked_failure():
             self._explain(failing)
         return failing is not None
+
+    def _overlooked_failure(self) -> Subset | None:
+        """A set that failed earlier, for a cause that has not been found."""
+        causes = self._causes()
+        if not agreement.contradicting(causes, self._evidence):
+            for subset in agreement.unexplained(causes, self._evidence):
+                if subset not in self._revisited:
+                    self._revisited.add(subset)
+                    return subset
+        return None
 
     def _halve(self, nodes: Subset) -> None:
         """Depth first, so that a size limit or a broken command shows before the whole tree is tried."""
@@ -155,10 +181,10 @@ class Search:
 
     def _fails_in_any_company(self, node: str, members: Subset) -> bool:
         """Swaps the other members for good nodes, and then for any others."""
-        evidence, seats = self._evidence, len(members) - 1
+        evidence, partners = self._evidence, len(members) - 1
         if len(evidence.largest_passing(holding=node)) >= len(members):
             return False
-        if seats == 1 and self._passes_with_an_end_of_a_link(node):
+        if partners == 1 and self._passes_with_an_end_of_a_link(node):
             return False
         good = evidence.largest_passing()
         proven = [other for other in good if other not in members]
@@ -166,9 +192,11 @@ class Search:
         proven += [other for other in good if other in members and other != node]
         taken = {*good, *members, *self._bad}
         others = tuple(other for other in self._nodes if other not in taken)
-        companies = [tuple(proven[at : at + seats]) for at in range(0, len(proven) - seats + 1, seats)]
+        companies = [
+            tuple(proven[at : at + partners]) for at in range(0, len(proven) - partners + 1, partners)
+        ]
         # Some from elsewhere, since the good nodes may all be behind one switch.
-        elsewhere = self._sample(others, seats, _PARTNERS)
+        elsewhere = self._sample(others, partners, _PARTNERS)
         companies = [*companies[: max(_PARTNERS // 2, _PARTNERS - len(elsewhere))], *elsewhere][:_PARTNERS]
         return bool(companies) and not evidence.first([(node, *rest) for rest in companies], failing=False)
 
@@ -199,24 +227,28 @@ class Search:
             self._bad = {node: size for node, size in self._bad.items() if size > 1}
 
     def _confirm(self) -> None:
-        evidence, rest = self._evidence, self._rest
+        evidence = self._evidence
         if self._repeats == 1 and evidence.something_passed:
             evidence.run([(node,) for node, size in self._bad.items() if size == 1])
+            # A command that often fails by itself would leave some nodes looking good by luck.
+            for _ in range(min(len(self._bad), _RETRIED_CAUSES, len(self._nodes) - 2)):
+                if len(self._rest) >= evidence.fewest:
+                    evidence.run([self._rest])
             for members in self._failing_sets:
                 self._require_steady(members)
-        if evidence.flaky_sets:
-            # Failures that come and go are put down to the suspects only if the others never fail.
-            if (
-                self._failing_sets
-                or not rest
-                or any(failed.isdisjoint(self._bad) for failed in evidence.failed_sets)
-            ):
-                return
-            if any(
-                evidence.fails_again(rest) for _ in range(math.ceil(_FLAKY_CONFIRMATIONS / self._repeats))
-            ):
-                return
         self._complete = True
+
+    def _trace(self) -> None:
+        """Links and size limits were inferred from passes, which an intermittent fault makes worthless."""
+        self._failing_sets, self._size_limit = [], None
+        cause = intermittent.trace(self._evidence, self._nodes, self._bad, self._repeats)
+        if cause is None:
+            return
+        self._traced = True
+        if len(cause) == 1:
+            self._bad[cause[0]] = 1 if False in self._evidence.outcomes(cause) else 2
+        elif cause:
+            self._failing_sets.append(cause)
 
     def _verdict(self) -> Verdict:
         if self._evidence.flaky_sets:
@@ -231,23 +263,32 @@ class Search:
             return "scale"
         return "healthy" if self._complete else "inconclusive"
 
-    def _finding(self, verdict: Verdict) -> Finding:
-        evidence = self._evidence
-        unsteady = bool(evidence.flaky_sets) and not self._complete
-        if unsteady or not evidence.something_passed:
-            return Finding(verdict, flaky_sets=tuple(evidence.flaky_sets))
-        suspects = self._suspects
-        healthy = evidence.largest_passing(without=suspects)
+    def _causes(self) -> Finding:
         return Finding(
-            verdict,
-            suspects,
-            healthy,
-            bad_nodes={node: self._bad[node] for node in evidence.ordered(self._bad)},
+            "inconclusive",
+            self._suspects,
+            bad_nodes={node: self._bad[node] for node in self._evidence.ordered(self._bad)},
             failing_sets=tuple(self._failing_sets),
             size_limit=self._size_limit,
-            flaky_sets=tuple(evidence.flaky_sets),
-            largest_passing=evidence.largest_passing(),
-            needs_peers=evidence.fewest > 1,
+            needs_peers=self._evidence.fewest > 1,
+        )
+
+    def _finding(self, verdict: Verdict) -> Finding:
+        evidence, causes = self._evidence, self._causes()
+        flaky = tuple(evidence.flaky_sets)
+        if (flaky and not self._traced) or not evidence.something_passed:
+            return Finding(verdict, flaky_sets=flaky)
+        if not flaky and (contradicting := agreement.contradicting(causes, evidence)):
+            return Finding("inconclusive", contradicting=tuple(contradicting))
+        healthy = evidence.largest_passing(without=causes.suspects)
+        is_steady = verdict in ("nodes", "combination", "scale")
+        return replace(
+            causes,
+            verdict=verdict,
+            healthy=healthy,
+            flaky_sets=flaky,
+            largest_passing=healthy if flaky else evidence.largest_passing(),
+            unexplained=tuple(agreement.unexplained(causes, evidence)) if is_steady else (),
         )
 
 

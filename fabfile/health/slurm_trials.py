@@ -8,9 +8,9 @@ import re
 import shlex
 import threading
 from dataclasses import replace
-from typing import Any
 
 from ..common.command import assignments, fill_command, quote
+from ..common.environment import combine
 from ..config.placeholders import Command
 from ..config.value import Value
 from ..errors import InputError, NodeError, Say
@@ -19,12 +19,22 @@ from ..inventory.inventory import Inventory
 from ..inventory.names import expand_names, fold_names
 from ..inventory.slurm_settings import SlurmSettings
 from ..protocol.facts import HasProgram
+from ..protocol.slurm.trial import (
+    FindFolder,
+    GetAllocation,
+    ListNodes,
+    RunTrial,
+    SlurmNode,
+    TrialProgress,
+    TrialSpec,
+)
 from ..transport.slurm import Slurm, SlurmError
+from ..transport.slurm_clusters import named_clusters
 from .options import Options
 from .trial import Log, Trial
 
 _PORTS = range(20000, 29000)
-"""Nobody can be asked for a free one before the job runs. These lie below those that Linux hands out."""
+"""No node can be asked for a free one before the job runs. These lie below those that Linux hands out."""
 
 # The rank follows FABFLEET_NODES, not SLURM_NODEID, so that MASTER_ADDR is rank 0's under any node order.
 _PREAMBLE = """echo "{name} $SLURM_JOB_ID.$SLURM_STEP_ID" >&2
@@ -38,6 +48,7 @@ class SlurmTrials:
         self,
         inventory: Inventory,
         names: list[str] | None,
+        excluded: set[str],
         settings: SlurmSettings,
         options: Options,
         say: Say,
@@ -46,15 +57,22 @@ class SlurmTrials:
         self._inventory, self._settings, self._options, self._say = inventory, settings, options, say
         self._running: set[Slurm] = set()
         self._interrupted = threading.Event()
+        self._cluster = _one_cluster(settings)
         with Slurm(inventory, settings.login) as slurm:
             slurm.require("srun", "sinfo", "squeue", "scancel")
             self._python = slurm.python
             folders = [slurm.agent.workdir, str(inventory.project.root)]
-            self._folder = slurm.agent.untyped_call("slurm.trial.first_folder", folders=folders)
+            self._folder = slurm.agent.call(FindFolder(folders=folders))
             self._runner = self._find_runner(slurm)
-            allocation = slurm.agent.untyped_call("slurm.trial.allocation")
+            allocation = slurm.agent.call(GetAllocation(cluster=self._cluster))
             allocated = expand_names(Value(allocation, "SLURM_JOB_NODELIST")) if allocation else []
-            known = _survey(slurm, names or allocated or self._listed_nodes())
+            # Slurm is asked about the excluded nodes too, so that a misspelt one is an error.
+            unlisted = sorted(excluded - inventory.nodes.keys())
+            known = _list_nodes(
+                slurm, [*(names or allocated or self._listed_nodes()), *unlisted], self._cluster
+            )
+        if not (known := {name: facts for name, facts in known.items() if name not in excluded}):
+            raise InputError("--exclude: leaves no node")
         self.nodes = list(known)
         self._addresses = {name: facts["address"] for name, facts in known.items()}
         if settings.gpu_count and not any(facts["has_gpus"] for facts in known.values()):
@@ -84,13 +102,13 @@ class SlurmTrials:
         srun = self._srun_options(trial, name)
         trial.command = f"srun {shlex.join(srun)} {shown}"
         ranks = rank_variables(dict.fromkeys(trial.nodes, 1), addresses[0], random.choice(_PORTS))
-        arguments = {
+        spec: TrialSpec = {
             "argv": [*srun, "/bin/sh", "-c", _PREAMBLE.format(name=name) + self._script(command)],
             # Through srun's own environment: its --export cannot carry a comma.
-            "env": ranks[0][1] | {"FABFLEET_NODES": ",".join(trial.nodes)} | self._options.env,
+            "env": combine(ranks[0][1], {"FABFLEET_NODES": ",".join(trial.nodes)}, self._options.env),
             "cwd": self._folder,
             "name": name,
-            "nodes": trial.nodes,
+            "nodes": list(trial.nodes),
             "timeout": self._options.timeout,
             "as_step": self._as_steps,
         }
@@ -100,7 +118,7 @@ class SlurmTrials:
             try:
                 if self._interrupted.is_set():
                     return
-                result = slurm.agent.untyped_stream("slurm.trial.run", arguments, on_frame=output.take)
+                result = slurm.agent.stream(RunTrial(spec=spec, cluster=self._cluster), output.take)
             except NodeError as error:
                 if self._interrupted.is_set():
                     return
@@ -137,9 +155,19 @@ class SlurmTrials:
         """A trial's login ends with the trial."""
 
 
-def _survey(slurm: Slurm, names: list[str]) -> dict[str, Any]:
+def _one_cluster(settings: SlurmSettings) -> str | None:
+    clusters = named_clusters(settings.directives)
+    if len(clusters) > 1 or "all" in clusters:
+        raise InputError(
+            f"slurm.directives has --clusters={','.join(clusters)}, but bisect searches the nodes of one "
+            "cluster. Name that one."
+        )
+    return clusters[0] if clusters else None
+
+
+def _list_nodes(slurm: Slurm, names: list[str], cluster: str | None) -> dict[str, SlurmNode]:
     try:
-        known: dict[str, Any] = slurm.agent.untyped_call("slurm.trial.survey", names=[fold_names(names)])
+        known = slurm.agent.call(ListNodes(nodelist=fold_names(names), cluster=cluster))
     except NodeError as error:
         raise SlurmError(str(error)) from None
     if unknown := [name for name in names if name not in known]:
@@ -158,7 +186,7 @@ class _Output:
         self._last_lines: dict[str, str] = {}
         self._failed: tuple[str, str] | None = None
 
-    def take(self, frame: dict[str, Any]) -> None:
+    def take(self, frame: TrialProgress) -> None:
         if "lines" in frame:
             self._log(*map(self._named, frame["lines"]))
         elif frame["queued"] != self._waiting_for:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
+from ..common.environment import combine
 from ..deploy.sync import Sync, preparing
 from ..errors import NodeError, Say
 from ..gang.addresses import find_addresses
@@ -62,7 +63,7 @@ class SshTrials:
         env = {"FABFLEET_NODES": ",".join(trial.nodes)}
         workers = ranked_workers(dict.fromkeys(trial.nodes, 1), self._addresses, port, command, env)
         failure = self._run_gang(
-            [replace(each, env={**each.env, **self._options.env}) for each in workers], log
+            [replace(each, env=combine(each.env, self._options.env)) for each in workers], log
         )
         trial.status = _STATUSES[failure.kind] if failure else "pass"
         trial.reason = _describe(failure) if failure else ""
@@ -91,7 +92,7 @@ class SshTrials:
             gang.cancel()
 
     def close(self) -> None:
-        self._sessions.__exit__()
+        self._sessions.close()
 
 
 def _describe(failure: Failure) -> str:

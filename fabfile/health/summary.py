@@ -45,6 +45,7 @@ class Summary:
             "bad_nodes": list(finding.bad_nodes),
             "size_limit": finding.size_limit,
             "flaky_sets": finding.flaky_sets,
+            "unexplained_sets": (*finding.unexplained, *finding.contradicting),
             "nodes": self.nodes,
             "network_only": self.network_only,
             "stopped_by": self.stopped_by,
@@ -74,18 +75,32 @@ class Summary:
             yield "The whole set passes."
         elif finding.verdict == "command":
             yield "It fails on every node, so the command is the likely fault. Begin with trial-000.log."
+        elif finding.contradicting:
+            sets = "; ".join(map(fold_names, finding.contradicting[:4]))
+            yield f"No bad node, link or size limit fits all the trials. Compare those of: {sets}."
         elif finding.verdict == "inconclusive":
             yield "There are too few good nodes to tell a bad node from a bad link or a size limit. Add some."
         for subset in finding.flaky_sets[:3]:
             yield f"{fold_names(subset)} both passed and failed."
         if finding.verdict == "flaky" and not finding.suspects:
             yield "A higher --repeats, such as 5 or 10, may trace it to a node."
-        yield from self._causes()
+        yield from self._intermittent_causes() if finding.verdict == "flaky" else self._causes()
+        for subset in finding.unexplained[:3]:
+            yield f"{fold_names(subset)} fails too, and the search stopped before it found out why."
         left = set(self.nodes) - {*finding.suspects, *finding.healthy}
         if left and finding.suspects and not finding.size_limit:
             yield f"Neither cleared nor blamed: {fold_names(left)}."
         if len(finding.largest_passing) > len(finding.healthy) + 1:
             yield f"The largest set that passed is {fold_names(finding.largest_passing)}."
+
+    def _intermittent_causes(self) -> Iterator[str]:
+        finding = self.finding
+        causes = [*finding.bad_nodes, *(" together with ".join(pair) for pair in finding.failing_sets)]
+        if causes:
+            clean = sum(trial.nodes == finding.healthy for trial in self.trials)
+            yield f"Every failure had {' or '.join(causes)}. The other nodes passed {clean} of {clean} trials."
+        if finding.failing_sets:
+            yield "Each of the two passes without the other. Look at the link or switch between them."
 
     def _causes(self) -> Iterator[str]:
         finding = self.finding

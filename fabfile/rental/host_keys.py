@@ -6,11 +6,9 @@ OpenSSH itself fetches and judges each key, so jump hosts, aliases, hashed names
 import base64
 import hashlib
 import os
-import random
 import re
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,7 +36,7 @@ _OWN_FILE = "~/.fabfleet/known_hosts"
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Probe:
     settings: SshSettings
     file: str
     new_lines: list[str]
@@ -49,11 +47,9 @@ def check_host_keys(
 ) -> dict[str, SshSettings | NodeError]:
     """By alias, settings under which only the known key is accepted, or why there is to be no login."""
     strict = replace(settings, multiplex=False, options=(*_STRICT, *settings.options))
-    sightings = in_parallel(nodes, lambda node: _look_at(node, strict))
-    new = [(node, seen) for node, seen in sightings if isinstance(seen, _Sighting) and seen.new_lines]
-    outcomes = {
-        node.alias: seen.settings if isinstance(seen, _Sighting) else seen for node, seen in sightings
-    }
+    probes = in_parallel(nodes, lambda node: _probe(node, strict))
+    new = [(node, seen) for node, seen in probes if isinstance(seen, _Probe) and seen.new_lines]
+    outcomes = {node.alias: seen.settings if isinstance(seen, _Probe) else seen for node, seen in probes}
     objection = consent([(node, _fingerprint(seen.new_lines[0])) for node, seen in new]) if new else None
     for node, seen in new:
         if objection:
@@ -63,12 +59,11 @@ def check_host_keys(
     return outcomes
 
 
-def _look_at(node: Node, settings: SshSettings) -> _Sighting:
+def _probe(node: Node, settings: SshSettings) -> _Probe:
     files = _known_hosts_files(node, settings)
     if not files:  # the user's config forgets every key, so a changed one could not be told
         files = [os.path.expanduser(_OWN_FILE)]
         settings = _with_options(settings, _files_option(files))
-    give_up = time.monotonic() + settings.connect_timeout
     with tempfile.NamedTemporaryFile("r") as scratch:
         # ssh adds an unknown key to the first file. With no way to log in, it gets no further.
         probing = _with_options(
@@ -78,8 +73,9 @@ def _look_at(node: Node, settings: SshSettings) -> _Sighting:
             "UpdateHostKeys=no",
             _files_option([scratch.name, *files]),
         )
-        while ssh.was_turned_away(errors := _knock(node, probing)) and time.monotonic() < give_up:
-            time.sleep(random.uniform(0.1, 0.5))
+        for _ in ssh.attempts(settings):
+            if not ssh.was_turned_away(errors := _try_login(node, probing)):
+                break
         new_lines = scratch.read().splitlines()
     if "REVOKED HOST KEY" in errors:
         raise NodeError("its host key is marked as revoked, and is refused")
@@ -87,7 +83,7 @@ def _look_at(node: Node, settings: SshSettings) -> _Sighting:
         raise NodeError(_changed(errors))
     if errors.strip() and "Permission denied (" not in errors and not new_lines:
         raise UnreachableError(ssh.explain(errors, node, settings))
-    return _Sighting(settings, files[0], new_lines)
+    return _Probe(settings, files[0], new_lines)
 
 
 def _with_options(settings: SshSettings, *options: str) -> SshSettings:
@@ -101,7 +97,7 @@ def _files_option(files: list[str]) -> str:
 
 def _known_hosts_files(node: Node, settings: SshSettings) -> list[str]:
     argv = [*ssh.ssh_options(node, settings), "-G", node.host]
-    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=ssh.environment())
     if done.returncode:
         raise NodeError(f"ssh does not accept its settings: {done.stderr.decode(errors='replace').strip()}")
     line = re.search(r"(?m)^userknownhostsfile (.*)$", os.fsdecode(done.stdout))
@@ -110,8 +106,8 @@ def _known_hosts_files(node: Node, settings: SshSettings) -> list[str]:
     return [os.path.expanduser(file) for file in files if file not in ("none", os.devnull)]
 
 
-def _knock(node: Node, settings: SshSettings) -> str:
-    """What ssh complains of."""
+def _try_login(node: Node, settings: SshSettings) -> str:
+    """Returns ssh's error messages."""
     channel = Channel([*ssh.ssh_options(node, settings), node.host, "echo"])
     try:
         was_let_in = channel.read(2 * settings.connect_timeout + 5)  # some servers ask for no key

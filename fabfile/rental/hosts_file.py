@@ -62,7 +62,7 @@ class HostsFile:
 
     def _project(self, inventory: Inventory, manifest: Path | None) -> dict[str, Any]:
         """The same project, so that what the user keeps from their own nodes is kept from rented ones."""
-        root = inventory.project.root if inventory.path else self._path.parent.resolve()
+        root = self._path.parent.resolve() if inventory.is_empty else inventory.project.root
         keys: dict[str, Any] = _own_keys(inventory, "project")
         keys.pop("root", None)
         if root != self._path.parent.resolve():

@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Final, Literal
 
-from ..errors import NodeError, Say
+from ..debug import log
+from ..errors import NodeError, Say, UnreachableError
 from ..inventory.inventory import SshSettings
+from ..inventory.names import fold_reasons
 from ..inventory.node import Node
-from ..protocol.rental.job import ENDED, NEW, RUNNING, STOPPED, Job
+from ..protocol.rental.job import ENDED, NEW, RUNNING, STOPPED, Job, State
+from ..protocol.rental.member import CheckJob, MemberReport, PrepareJob, StartJob, StopJob
+from ..protocol.request import Request
 from ..transport.agent_client import AgentClient
-from ..transport.connection import NodeConnection
-from ..transport.group import NodeGroup, in_parallel
+from ..transport.group import failures, successes
+from ..transport.logout import warn_about_logout
+from ..transport.sessions import SessionPool
 from .addresses import Destination
 from .host_keys import Consent, check_host_keys
 from .manifest import Manifest, hide
-from .provider import api_key_withheld
+from .runs import RemainingRun, RunFinder, warnings
 from .settings import Settings
 
 RUNTIMES = ("docker", "podman", "none")
-UNKNOWN = "unknown"
+UNKNOWN: Final = "unknown"
 
-_REPORTED = ("state", "exit_code", "folder", "log", "gpus", "launched", "was_running", "error")
-_SLACK = 300
-"""Seconds that a node's own questions to its container engine may add to a step."""
+_ENGINE_SECONDS = 300
+"""What a node's own questions to its container engine may add to a step."""
 
 
 @dataclass
 class Member:
+    index: int
     destination: Destination
     node: Node
-    job: Job
-    state: str = UNKNOWN
+    state: State | Literal["unknown"] = UNKNOWN
     launched: bool = False
     """Whether it was this call that started the entry."""
     was_running: bool = False
@@ -42,6 +46,8 @@ class Member:
     folder: str | None = None
     log: str | None = None
     error: str | None = None
+    runs: list[RemainingRun] | None = None
+    """After a teardown, our own runs that go on there or have uncollected results. None if that is not known."""
 
     @property
     def is_well(self) -> bool:
@@ -59,83 +65,99 @@ class Rental:
         say: Say,
     ) -> None:
         self._token = manifest.token
-        self._settings = settings
+        self._runtime = runtime
+        self._timeout = 2 * settings.start_timeout + settings.settle + settings.stop_timeout + _ENGINE_SECONDS
         self._ssh = ssh
         self._consent = consent
         self._say = say
-        self._agents: dict[str, AgentClient] = {}
         self.members = [
-            Member(to, _node(index, to, settings), _job(index, manifest, settings, runtime))
-            for index, to in enumerate(manifest.members)
+            Member(index, to, _node(index, to, settings)) for index, to in enumerate(manifest.members)
         ]
+        self._jobs = [_job(member.index, manifest, settings, runtime) for member in self.members]
+        self._sessions = SessionPool([member.node for member in self.members], ssh)
 
     def start(self, once_checked: Callable[[], None]) -> None:
-        with api_key_withheld():
-            self._log_in("check")
+        with self._sessions:
+            self._on_each(self._with_trusted_keys(), self._check)
             if not self._any_failed():
                 once_checked()
                 self._start_the_new()
-            self._log_out()
 
-    def stop(self) -> None:
+    def stop(self, finder: RunFinder) -> None:
         """Stops all that can be reached, whatever becomes of the others."""
-        with api_key_withheld():
-            self._log_in("stop")
-            self._log_out()
+        with self._sessions:
+            self._on_each(self._with_trusted_keys(), self._stop)
+            found = self._sessions.each(finder.remaining_on, list(self._sessions.agents))
+        remaining = successes(found)
+        for member in self.members:
+            member.runs = remaining.get(member.node.alias)
+        for line in fold_reasons(failures(found)):
+            self._say(f"Warning: could not look for runs that were left on {line}")
+        for line in warnings(remaining):
+            self._say(line)
 
     def _start_the_new(self) -> None:
         new = [member for member in self.members if member.state == NEW]
         # A teardown ends the whole job, also on a member that it could not reach.
         if not new or any(member.state == STOPPED for member in self.members):
             return
-        what = "the runtime" if new[0].job.runtime == "none" else "the runtime and the image"
+        is_plain = self._runtime == "none"
+        if is_plain:
+            warn_about_logout(self._sessions, self._say, [member.node.alias for member in new])
+        what = "the runtime" if is_plain else "the runtime and the image"
         self._say(f"Fetching {what} on {len(new)} of {len(self.members)} nodes.")
-        self._on_each(new, lambda member: self._call(member, "prepare"))
+        self._on_each(new, self._prepare)
         if not self._any_failed():
             self._say("Starting.")
-            self._on_each(new, self._start_one)
+            self._on_each(new, self._start)
 
-    def _start_one(self, member: Member) -> None:
-        member.state = UNKNOWN
-        try:
-            self._call(member, "start", token=self._token)
-        except NodeError:
-            if member.state == UNKNOWN:  # a start can fail with the entry running
-                with contextlib.suppress(NodeError):
-                    self._call(member, "check")
-            raise
-
-    def _log_in(self, first_step: str) -> None:
-        nodes = NodeGroup([member.node for member in self.members])  # also makes room for many channels
-        logins = check_host_keys([each.node for each in nodes], self._ssh, self._consent)
-
-        def log_in(member: Member) -> None:
+    def _with_trusted_keys(self) -> list[Member]:
+        """The members whose host keys are trusted. Their logins will accept no other key."""
+        logins = check_host_keys([member.node for member in self.members], self._ssh, self._consent)
+        for member in self.members:
             login = logins[member.node.alias]
             if isinstance(login, NodeError):
-                raise login
-            self._agents[member.node.alias] = AgentClient(NodeConnection(member.node, login))
-            self._call(member, first_step)
+                member.error = hide(self._token, str(login))
+            else:
+                self._sessions.add(member.node, login)
+        return [member for member in self.members if not member.error]
 
-        self._on_each(self.members, log_in)
+    def _check(self, member: Member, agent: AgentClient) -> None:
+        self._ask(member, agent, CheckJob(job=self._jobs[member.index]))
 
-    def _log_out(self) -> None:
-        in_parallel(self._agents.values(), AgentClient.close)
+    def _prepare(self, member: Member, agent: AgentClient) -> None:
+        agent.call(PrepareJob(job=self._jobs[member.index]), timeout=self._timeout)
 
-    def _call(self, member: Member, step: str, **more: str) -> None:
-        settings = self._settings
-        patience = 2 * settings.start_timeout + settings.settle + settings.stop_timeout + _SLACK
-        report: dict[str, Any] = self._agents[member.node.alias].untyped_stream(
-            f"rental.member.{step}", {"job": asdict(member.job), **more}, timeout=patience
-        )
-        for key in report.keys() & _REPORTED:
-            setattr(member, key, report[key])
-        if member.error:
-            raise NodeError(member.error)
+    def _start(self, member: Member, agent: AgentClient) -> None:
+        member.state = UNKNOWN
+        try:
+            self._ask(member, agent, StartJob(job=self._jobs[member.index], token=self._token))
+        except NodeError as error:
+            # A start can fail with the entry running.
+            if member.state == UNKNOWN and not isinstance(error, UnreachableError):
+                with contextlib.suppress(NodeError):
+                    self._check(member, agent)
+            raise
 
-    def _on_each(self, members: list[Member], work: Callable[[Member], None]) -> None:
-        for member, outcome in in_parallel(members, work):
-            if isinstance(outcome, NodeError):
-                member.error = hide(self._token, str(outcome))
+    def _stop(self, member: Member, agent: AgentClient) -> None:
+        self._ask(member, agent, StopJob(job=self._jobs[member.index]))
+
+    def _ask(self, member: Member, agent: AgentClient, request: Request[MemberReport]) -> None:
+        report = agent.call(request, timeout=self._timeout)
+        log.debug("%s: the job's state is '%s'", member.node.alias, report["state"])
+        member.state, member.exit_code = report["state"], report["exit_code"]
+        member.folder, member.log = report["folder"], report["log"]
+        member.gpus = report.get("gpus", member.gpus)
+        member.launched |= report.get("launched", False)
+        member.was_running |= report.get("was_running", False)
+        if "error" in report:
+            raise NodeError(report["error"])
+
+    def _on_each(self, members: list[Member], work: Callable[[Member, AgentClient], None]) -> None:
+        by_alias = {member.node.alias: member for member in members}
+        outcomes = self._sessions.each(lambda agent: work(by_alias[agent.node.alias], agent), by_alias)
+        for alias, error in failures(outcomes).items():
+            by_alias[alias].error = hide(self._token, error)
 
     def _any_failed(self) -> bool:
         return any(member.error for member in self.members)

@@ -1,20 +1,19 @@
 """Gets a job's manifest, from the provider's API or from a file."""
 
-import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..common.errors import RefusedError
 from ..common.fetch import Reply, fetch
 from ..config.text import read_text
+from ..debug import log
 from ..errors import FleetError, InputError
+from ..transport.ssh import API_KEY_VARIABLES
 from .manifest import Manifest, check_manifest, hide, parse_json
 from .settings import Settings
 
-KEY_VARIABLES = ("FABFLEET_API_KEY", "EMT_API_KEY")
 MAX_REPLY_BYTES = 4 * 2**20
 
 
@@ -22,11 +21,11 @@ def read_manifest(path: Path, job: str, settings: Settings) -> Manifest:
     try:
         document = parse_json(read_text(path), str(path))
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not valid JSON: {_slip(error)}") from None
+        raise InputError(f"{path}:{error.lineno}: not valid JSON: {_json_mistake(error)}") from None
     return check_manifest(document, job, None, settings)
 
 
-def _slip(error: json.JSONDecodeError) -> str:
+def _json_mistake(error: json.JSONDecodeError) -> str:
     """What is wrong, without quoting a text that holds the token."""
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
     if not before and not after:
@@ -41,10 +40,11 @@ def _slip(error: json.JSONDecodeError) -> str:
 def request_manifest(api: str, job: str, settings: Settings) -> Manifest:
     variable, key = _api_key()
     url = f"{api}{settings.path_prefix}/experiment-jobs/{job}/cluster-bootstrap"
+    log.debug("asking %s for the manifest, with the key in %s", api, variable)
     try:
         reply = _post(url, key, settings)
         if not 200 <= reply.status < 300:
-            raise FleetError(f"{url}: {_refusal(reply, variable)}{_own_words(reply, key)}")
+            raise FleetError(f"{url}: {_refusal(reply, variable)}{_stated_reason(reply, key)}")
         try:
             document = parse_json(reply.body.decode("utf-8-sig"), f"the manifest from {api}")
         except ValueError:
@@ -60,23 +60,13 @@ def request_manifest(api: str, job: str, settings: Settings) -> Manifest:
         raise type(error)(hide(key, str(error))) from None
 
 
-@contextlib.contextmanager
-def api_key_withheld() -> Iterator[None]:
-    """Keeps the key from ssh, which a `SendEnv` in the user's config would have pass it on."""
-    withheld = {name: os.environ.pop(name) for name in KEY_VARIABLES if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(withheld)
-
-
 def _api_key() -> tuple[str, str]:
-    for variable in KEY_VARIABLES:
+    for variable in API_KEY_VARIABLES:
         if key := os.environ.get(variable, "").strip():
             if not re.fullmatch(r"[ -~]+", key):
                 raise InputError(f"{variable} holds a line break or a character that no API key has")
             return variable, key
-    raise InputError(f"--api needs your API key in {' or '.join(KEY_VARIABLES)}")
+    raise InputError(f"--api needs your API key in {' or '.join(API_KEY_VARIABLES)}")
 
 
 def _post(url: str, key: str, settings: Settings) -> Reply:
@@ -109,7 +99,7 @@ def _refusal(reply: Reply, variable: str) -> str:
     return causes.get(reply.status, f"the provider refused the request (HTTP {reply.status}).")
 
 
-def _own_words(reply: Reply, key: str) -> str:
+def _stated_reason(reply: Reply, key: str) -> str:
     """The reason in a JSON error. The rest of a body is never shown, since it may hold a token."""
     try:
         body = json.loads(reply.body)

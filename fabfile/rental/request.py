@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +16,13 @@ from .host_keys import Consent
 from .hosts_file import HostsFile
 from .members import RUNTIMES, Member, Rental
 from .provider import read_manifest, request_manifest
+from .runs import RunFinder
 from .settings import read_settings
 
 BILLING = "Billing goes on until the job is stopped at the provider."
 
 
-class Request:
+class RentalTask:
     def __init__(self, flags: Section, inventory: Inventory, consent: Consent, say: Say) -> None:
         self._flags = flags
         self._inventory = inventory
@@ -48,15 +48,10 @@ class Request:
         rental.start(once_checked=write_hosts)
         return rental.members
 
-    def teardown(self) -> list[Member]:
+    def teardown(self, finder: RunFinder) -> list[Member]:
         rental = self._rental()
-        rental.stop()
+        rental.stop(finder)
         return rental.members
-
-    def teardown_command(self, program: str) -> str:
-        names = ("job", "identity", "api", "manifest", "runtime", "inventory")
-        given = [(f"--{name}", self._flags[name].text()) for name in names if name in self._flags]
-        return shlex.join([program, "teardown", *(word for pair in given for word in pair)])
 
     def _rental(self) -> Rental:
         if self._file:
@@ -75,7 +70,7 @@ def _key_file(value: Value) -> str:
 
 @contextlib.contextmanager
 def reminding_of_billing(say: Say) -> Iterator[None]:
-    """No failure here stops the meter, so each one says so."""
+    """The provider goes on billing after any failure here, so each one says so."""
     try:
         yield
     except FleetError as error:

@@ -18,6 +18,7 @@ _COLUMNS = {
     "clock": "clock",
     "lan_ip": "lan_ip",
     "gpus": "GPUs",
+    "logout": "logout",
     "cpu": "speed",
 }
 _WIDEST_MATRIX = 16
@@ -48,7 +49,9 @@ def _node_table(report: Report) -> str:
 def _cell(check: Check, address: str | None, best_score: float) -> str:
     if check.status == "fail":
         return "FAIL"
-    if check.name in ("login", "workdir"):
+    if check.name == "logout" and check.status == "warn":
+        text = "kills"
+    elif check.name in ("login", "workdir", "logout"):
         text = "ok"
     elif not isinstance(check.value, int | float):
         text = check.value or (check.name == "lan_ip" and address) or "-"

@@ -126,6 +126,27 @@ def test_the_built_in_check_traces_a_cut_link_to_its_pair(cluster):
     assert re.search("no data gets through from (n2 to n3|n3 to n2)", cluster.summary[1])
 
 
+def test_the_printed_exclusion_is_taken_by_bisect_and_by_launch(cluster):
+    cluster.grow(3)
+    command = "[ {node} = n2 ]"
+    cluster.bisect("--cmd", command)
+    exclusion = cluster.summary[-2].removeprefix("EXCLUDE: ")
+    assert exclusion == "--exclude=n[1,3]"
+    assert cluster.bisect("--cmd", command, exclusion, expect=0)["nodes"] == ["n2"]
+    assert "leaves no node" in cluster.start("--exclude", "n[1-3]").finish(2).stderr
+    assert "n9" in cluster.start("--exclude", "n9").finish(2).stderr
+    if cluster.engine == "ssh":
+        cluster.lan.run("launch", exclusion, "--cmd", command)
+
+
+def test_a_variable_that_names_itself_extends_the_value_beneath(cluster):
+    cluster.grow(1)
+    cluster.lan.configure(project={"env": {"PATH": "/project:$PATH"}})
+    cluster.bisect("--cmd", "echo $PATH | cat", "--preflight-env", "PATH=/trial:$PATH", expect=0)
+    (path,) = re.findall(r"^n1: (.*)", (cluster.out / "trial-000.log").read_text(), re.M)
+    assert path.startswith("/trial:/project:/") and path.count("/project") == 1
+
+
 def test_a_broken_command_blames_no_node(cluster):
     cluster.grow(2)
     report = cluster.bisect("--", "no-such-program", "{node}")

@@ -1,11 +1,13 @@
 """What `bisect` does on Slurm alone."""
 
+import os
 import sys
 
 import pytest
 
 from support.fleet import BIN, FABFLEET, REPOSITORY
-from support.waiting import wait_until
+from support.rental import write_program
+from support.waiting import need, wait_until
 
 
 def first_log(lan):
@@ -146,6 +148,31 @@ def test_what_slurm_refuses_is_shown_in_its_words_and_earlier_results_stay(lan, 
     ]:
         assert words in lan.run("bisect", *flags, expect=2).stderr
     assert list(summary.parent.iterdir()) == [summary] and summary.read_text() == "earlier"
+
+
+# Slurm's own --clusters needs an accounting database. These stand in for a site whose default cluster is empty.
+TWO_CLUSTERS = """cluster=$SLURM_CLUSTERS; unset SLURM_CLUSTERS
+for word; do shift; case $word in --clusters=*) cluster=${{word#*=}};; *) set -- "$@" "$word";; esac; done
+echo "{name} $cluster" >> {calls}
+[ "$cluster" = far ] || exit 0
+case {name} in sinfo|squeue) echo "CLUSTER: far"; esac
+exec {real} "$@"
+"""
+
+
+def test_every_program_asks_the_cluster_that_the_directives_name(lan, start_slurm):
+    slurm = start_slurm("n1")
+    programs, calls = ("scancel", "sinfo", "squeue", "srun"), slurm.shared / "calls"
+    for name in programs:
+        write_program(lan.folder / "bin" / name, TWO_CLUSTERS.format(name=name, calls=calls, real=need(name)))
+    env = {"PATH": f"{lan.folder}/bin:{os.environ['PATH']}"}
+    flags = ["--engine", "slurm", "--nodelist", "n1", "--cmd", "sleep 600", "--trial-timeout-sec", "1"]
+    lan.configure(slurm={"directives": ["--clusters=far"]})
+    done = lan.run("bisect", "--json", *flags, env=env, expect=1)
+    assert [trial["status"] for trial in done.json["trials"]] == ["hang"] and not slurm.active_jobs()
+    assert set(calls.read_text().splitlines()) == {f"{name} far" for name in programs}
+    lan.configure(slurm={"directives": ["-M near,far"]})
+    assert "the nodes of one cluster" in lan.run("bisect", *flags, env=env, expect=2).stderr
 
 
 @pytest.mark.parametrize("login", [False, True])

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -115,6 +116,8 @@ def test_real_podman_accepts_the_arguments_and_stores_no_token(rental, node, tmp
     assert f"{IMAGE}: image not known" in (node.home / "parsed.txt").read_text()
     (stored,) = json.loads((node.home / "stored.json").read_text())
     assert (stored["Name"], stored["Path"], stored["HostConfig"]["NetworkMode"]) == (NAME, "python", "host")
+    memory = int(Path("/proc/meminfo").read_text().split()[1]) * 1024
+    assert stored["HostConfig"]["ShmSize"] == pytest.approx(memory / 2, abs=2**20)
     assert [(m["Source"], m["Destination"]) for m in stored["Mounts"]] == [(str(node.folder), "/workspace")]
     assert {"EMT_EXPERIMENT_NODE=0", "PYTHONUNBUFFERED=1"} <= set(stored["Config"]["Env"])
     assert not node.files_holding(TOKEN)

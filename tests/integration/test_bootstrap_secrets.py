@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from support.rental import API_KEY, BILLING, TOKEN, column, rental_fixture, write_program  # noqa: F401
+from support.provider import Answer
+from support.rental import API_KEY, BILLING, MANIFEST_PATH, TOKEN, column, rental_fixture, write_program  # noqa: F401
 from support.waiting import need, wait_until
 
 TOKEN_END = TOKEN[-6:]
@@ -50,7 +51,7 @@ def test_the_users_ssh_config_can_pass_on_neither_the_agent_nor_the_api_key(rent
             assert "SSH_AUTH_SOCK=" in by_hand and API_KEY in by_hand
             rental.bootstrap("--write-hosts", "rented.yaml")
             later = fleet.run("exec", "--inventory", "rented.yaml", "--cmd", "env").stdout
-            assert "HOME=" in later and "SSH_AUTH_SOCK=" not in later
+            assert "HOME=" in later and "SSH_AUTH_SOCK=" not in later and API_KEY not in later
         finally:
             agent.terminate()
     assert not {"SSH_AUTH_SOCK", "FABFLEET_API_KEY"} & set(node.await_start()["env"])
@@ -83,3 +84,16 @@ def test_the_token_rests_in_a_private_file_only_until_the_start_is_over(rental, 
     assert not node.files_holding(TOKEN_END)
     if ending == "kill":
         assert column(rental.bootstrap(), "already_running") == [False]
+
+
+def test_verbose_shows_the_steps_and_no_secret_even_when_the_entry_prints_its_token(rental):
+    fleet, node = rental.fleet, rental.add_node()
+    fleet.configure(bootstrap={"settle": 60})
+    node.end_with("print(token); sys.exit(3)")
+    started, stopped = rental.bootstrap("--verbose", expect=1), rental.teardown("--verbose")
+    assert "StartJob" in started.stderr and "[hidden]" in started.stderr and "StopJob" in stopped.stderr
+    rental.provider.routes[MANIFEST_PATH] = Answer(401, {"detail": f"{API_KEY} {TOKEN}", "token": TOKEN})
+    refused = rental.bootstrap("--verbose", expect=1)
+    assert "with the key in FABFLEET_API_KEY" in refused.stderr
+    secrets = (TOKEN_END, API_KEY, fleet.key.read_text().splitlines()[4])
+    assert not [secret for secret in secrets if secret in started.text + stopped.text + refused.text]

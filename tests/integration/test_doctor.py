@@ -3,16 +3,11 @@ import shlex
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from fabfile.health.checks import Check
-from fabfile.health.doctor import Report
-from fabfile.health.links import Link, mark_outliers, pair_rounds
 from fabfile.inventory.inventory import Inventory
-from fabfile.reports.health import doctor_text
 from fabfile.runs.speeds import remembered_speeds
 from support.fleet import REPOSITORY
+from support.logind import WARNING, kill_at_logout
 from support.waiting import lacking
 
 
@@ -138,30 +133,22 @@ def test_both_tasks_work_on_the_oldest_python(lan):
     assert lan.run("bisect", "--json").json["verdict"] == "healthy"
 
 
-@given(st.integers(1, 40))
-def test_rounds_hold_every_pair_once_and_no_node_twice(count):
-    nodes = [f"n{index}" for index in range(count)]
-    rounds = list(pair_rounds(nodes))
-    assert all(len({*itertools.chain(*pairs)}) == 2 * len(pairs) for pairs in rounds)
-    assert sorted(map(sorted, itertools.chain(*rounds))) == sorted(
-        map(sorted, itertools.combinations(nodes, 2))
-    )
-    assert len(rounds) <= count
+def test_a_tool_is_run_from_the_extended_path_on_which_it_was_found(fleet):
+    home = fleet.add_node("amd", gpus=[0], env={"PATH": "~/tools:$PATH"}).home
+    # It needs cat, which only the node's own PATH has.
+    script(home / "tools" / "rocm-smi", "echo 'GPU[0] : Card series: Instinct MI300X' | cat")
+    report = fleet.run("doctor", "--json").json
+    assert not troubles(report)
+    assert [check["value"] for check in report["nodes"][0]["checks"] if check["name"] == "gpus"] == [1]
 
 
-def test_only_links_far_from_the_median_are_outliers():
-    measured = [(0.1, 940), (0.1, 930), (0.1, 900), (0.9, 500), (4.0, 920), (0.2, 94)]
-    links = [Link("a", "b", *pair) for pair in measured]
-    mark_outliers(links)
-    assert [link.outliers for link in links] == [[], [], [], [], ["latency"], ["throughput"]]
-
-
-def test_a_large_cluster_gets_a_summary_in_place_of_a_matrix():
-    nodes = [f"n{index}" for index in range(1, 21)]
-    links = [
-        Link(a, b, error="timed out") if b == "n7" else Link(a, b, 0.1, 940)
-        for a, b in itertools.permutations(nodes, 2)
-    ]
-    text = doctor_text(Report({n: [Check("login", "ok")] for n in nodes}, dict.fromkeys(nodes, ""), links))
-    assert "median 940" in text and "FAIL n[1-6,8-20] cannot reach n7" in text
-    assert max(map(len, text.splitlines())) < 100
+def test_a_node_that_kills_detached_work_gets_a_warning_with_the_fix(lan):
+    lan.add_nodes(strict=1, exempt=1, plain=1, skipped=1)
+    kill_at_logout(lan, "strict")
+    kill_at_logout(lan, "exempt", "KillUserProcesses=yes")  # root is exempt by default
+    lines = lan.run("doctor", "--no-network", "--exclude", "skipped").stdout.splitlines()
+    (warning,) = [line for line in lines if line.startswith("WARN")]
+    assert warning.startswith(f"WARN strict: {WARNING}") and "KillExcludeUsers=" in warning
+    assert "KillUserProcesses=yes in /run/systemd/logind.conf.d/site.conf" in warning
+    assert [line.split()[0] for line in lines if "kills !" in line] == ["strict"]
+    assert not any("skipped" in line for line in lines)

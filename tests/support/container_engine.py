@@ -23,6 +23,7 @@ def run(words):
     parser.add_argument("--detach", action="store_true", required=True)
     for flag in ("name", "gpus", "device", "security-opt", "network", "volume", "workdir", "entrypoint"):
         parser.add_argument(f"--{flag}")
+    parser.add_argument("--shm-size")
     parser.add_argument("--env", action="append", default=[])
     parser.add_argument("image")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabfile.health.search import MAX_FAILING_SETS, Search
+from fabfile.health.summary import Summary
+from fabfile.health.trial import Trial
 from support.fleet import REPOSITORY
 
 quick = settings(max_examples=40)
@@ -36,7 +38,22 @@ def search(count, fails, **options):
     assert all((members, False) in trials for members in finding.failing_sets)
     outcomes = Counter(subset for subset, _ in set(trials))
     assert (finding.verdict == "flaky") == (2 in outcomes.values())
+    assert_agrees(finding, trials)
     return finding, trials
+
+
+def assert_agrees(finding, trials):
+    """A steady cause accounts for each outcome. A cause that comes and goes accounts for each failure."""
+    for subset, passed in trials:
+        nodes = set(subset)
+        has_cause = any(nodes.issuperset(members) for members in finding.failing_sets)
+        has_cause |= finding.needs_peers and len(nodes) == 1
+        if finding.verdict in ("nodes", "combination", "scale"):
+            has_cause |= any(len(nodes) >= finding.bad_nodes.get(node, math.inf) for node in nodes)
+            has_cause |= len(nodes) >= (finding.size_limit or math.inf)
+            assert passed != (has_cause or subset in finding.unexplained), subset
+        elif finding.verdict == "flaky" and finding.suspects:
+            assert passed or has_cause or nodes & finding.bad_nodes.keys(), subset
 
 
 @st.composite
@@ -249,6 +266,30 @@ def test_the_search_ends_whatever_the_trials_say(count, seed, rate, steady):
     assert (finding.verdict == "healthy") == trials[0][1]
 
 
+@pytest.mark.parametrize(
+    ("cause", "words", "flag"), [({"n5"}, "n5.", "n5"), ({"n2", "n5"}, "n2 together with n5.", "n[2,5]")]
+)
+def test_a_fault_that_skips_every_third_trial_is_traced_without_repeats(cause, words, flag):
+    turns = itertools.cycle([True, True, False])
+    finding, trials = search(8, lambda nodes: cause <= nodes and next(turns))
+    assert_blames(finding, 8, "flaky", cause)
+    done = [
+        Trial(at, subset, status="pass" if passed else "fail") for at, (subset, passed) in enumerate(trials)
+    ]
+    conclusion = Summary(names(8), 0, done, finding, False, None).conclusion()
+    assert f"Every failure had {words}" in conclusion and f"EXCLUDE: --exclude={flag}" in conclusion
+
+
+def test_steady_outcomes_that_fit_no_cause_blame_nobody():
+    def arbitrary(seed):
+        return lambda nodes: random.Random(f"{seed}{sorted(nodes)}").random() < 0.5
+
+    findings = [search(8, arbitrary(seed))[0] for seed in range(100)]
+    assert {(each.verdict, each.suspects) for each in findings if each.contradicting} == {
+        ("inconclusive", ())
+    }
+
+
 def test_an_interrupted_search_tells_what_it_has_found():
     def run(subsets):
         if ("n4", "n5") in subsets:
@@ -280,4 +321,26 @@ def test_the_documented_trial_counts_are_true(fault):
         return max(len(search(count, fails)[1]) for fails in {FAULTS[fault](*place) for place in places})
 
     row = f"| {fault} | {most(8):,} | {most(32):,} | {most(1024):,} |"
+    assert row in (REPOSITORY / "docs" / "bad-nodes.md").read_text().splitlines(), row
+
+
+@pytest.mark.parametrize("rate", [0.3, 0.7])
+@pytest.mark.parametrize(("fault", "size"), [("A node", 1), ("A link", 2), ("The command", 0)])
+def test_the_documented_outcomes_of_intermittent_faults_are_true(fault, size, rate):
+    """The first trial fails, since a search whose first trial passes ends there."""
+    outcomes, counts = Counter(), []
+    for seed in range(500):
+        chance = random.Random(seed)
+        cause = set(chance.sample(names(16), size))
+        draws = itertools.chain([0], iter(chance.random, None))
+        finding, trials = search(
+            16, lambda nodes, cause=cause, draws=draws: cause <= nodes and next(draws) < rate
+        )
+        is_right = set(finding.suspects) == cause and bool(finding.failing_sets) == (size == 2)
+        names_a_cause = finding.suspects or finding.size_limit
+        outcomes["nobody" if not names_a_cause else "right" if cause and is_right else "wrong"] += 1
+        counts.append(len(trials))
+    assert outcomes["wrong"] <= 15
+    shares = " | ".join(f"{outcomes[outcome] / 500:.1%}" for outcome in ("right", "nobody", "wrong"))
+    row = f"| {fault} | {rate:.0%} | {shares} | {sum(counts) / 500:.0f} | {max(counts)} |"
     assert row in (REPOSITORY / "docs" / "bad-nodes.md").read_text().splitlines(), row

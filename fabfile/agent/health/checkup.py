@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import random
 import socket
-import subprocess
 import tempfile
 import time
 import zlib
-from typing import Any
 
+from ...common import children
 from ...common.errors import RefusedError, describe
 from ...common.files import free_bytes
+from ...protocol.health.checkup import Checkup, GetTime, RunCheckup
+from ...protocol.request import handles
 from .. import facts
 from ..reservations import Reservations
 from ..session import Session
@@ -20,11 +21,13 @@ from ..session import Session
 _CPU_SECONDS = 0.3
 
 
+@handles(GetTime)
 def clock(session: Session) -> float:
     return time.time()
 
 
-def examine(session: Session, lan_ip: str | None) -> dict[str, Any]:
+@handles(RunCheckup)
+def examine(session: Session, lan_ip: str | None) -> Checkup:
     return {
         "python": _python_version(session),
         "workdir_problem": _workdir_problem(session),
@@ -36,19 +39,15 @@ def examine(session: Session, lan_ip: str | None) -> dict[str, Any]:
 
 
 def _python_version(session: Session) -> str | None:
-    """Of the Python that commands get, which need not be the agent's."""
+    """The version of the Python that commands get, which need not be the agent's."""
+    argv = [session.python, "-c", "import platform; print(platform.python_version())"]
+    folder = session.workdir if os.access(session.workdir + "/.", os.X_OK) else os.getcwd()
     try:
-        done = subprocess.run(
-            [session.python, "-c", "import platform; print(platform.python_version())"],
-            env={**os.environ, **session.env},
-            cwd=session.workdir if os.access(session.workdir + "/.", os.X_OK) else None,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=30,
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        done = children.run(argv, session.environment, folder, timeout=30)
+    except OSError:
         return None
-    return None if done.returncode else "".join(done.stdout.decode(errors="replace").split()[-1:]) or None
+    words = done.stdout.split()
+    return words[-1] if words and done.code == 0 else None
 
 
 def _workdir_problem(session: Session) -> str | None:

@@ -21,10 +21,10 @@ _GREETING = struct.Struct("!16sIH")
 _CALLS_AT_ONCE = 8
 
 
-def _receive(line: socket.socket, size: int) -> bytes:
+def _receive(connection: socket.socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
-        piece = line.recv(size - len(data))
+        piece = connection.recv(size - len(data))
         if not piece:
             raise ConnectionError("the other side hung up")
         data += piece
@@ -32,9 +32,9 @@ def _receive(line: socket.socket, size: int) -> bytes:
 
 
 class Rank:
-    def __init__(self, token: str, patience: float, addresses: list[str]) -> None:
+    def __init__(self, token: str, timeout: float, addresses: list[str]) -> None:
         self._token = token.encode()
-        self._patience = patience
+        self._timeout = timeout
         self._addresses = addresses
         self._names = os.environ["FABFLEET_NODES"].split(",")
         self._rank = int(os.environ["RANK"])
@@ -71,20 +71,22 @@ class Rank:
         for _ in others:
             self._arrivals.acquire()
         ports = (self._first_port, *(self._registered[rank][1] for rank in others))
-        for line, _ in self._registered.values():
-            with line, contextlib.suppress(OSError):
-                line.sendall(struct.pack(f"!{len(ports)}H", *ports))
+        for connection, _ in self._registered.values():
+            with connection, contextlib.suppress(OSError):
+                connection.sendall(struct.pack(f"!{len(ports)}H", *ports))
         return ports
 
     def _register(self, port: int) -> tuple[int, ...]:
-        give_up = time.monotonic() + 3 * self._patience
+        give_up = time.monotonic() + 3 * self._timeout
         while True:
             try:
-                with socket.create_connection((self._addresses[0], self._first_port), self._patience) as line:
-                    line.sendall(_GREETING.pack(self._token, self._rank, port))
-                    line.settimeout(None)
+                with socket.create_connection(
+                    (self._addresses[0], self._first_port), self._timeout
+                ) as connection:
+                    connection.sendall(_GREETING.pack(self._token, self._rank, port))
+                    connection.settimeout(None)
                     count = len(self._addresses)
-                    return struct.unpack(f"!{count}H", _receive(line, 2 * count))
+                    return struct.unpack(f"!{count}H", _receive(connection, 2 * count))
             except ConnectionRefusedError as error:  # rank 0 may still be starting
                 if time.monotonic() > give_up:
                     self._fail(0, error)
@@ -97,26 +99,28 @@ class Rank:
             with contextlib.suppress(ConnectionError):
                 threading.Thread(target=self._answer, args=[listener.accept()[0]], daemon=True).start()
 
-    def _answer(self, line: socket.socket) -> None:
+    def _answer(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            token, rank, port = _GREETING.unpack(_receive(line, _GREETING.size))
+            token, rank, port = _GREETING.unpack(_receive(connection, _GREETING.size))
             if token == self._token and port:
-                self._registered[rank] = line, port
+                self._registered[rank] = connection, port
                 self._arrivals.release()
                 return
             if token == self._token:
-                line.sendall(_receive(line, self._size))
-                line.recv(1)  # the caller hangs up once it has all of it
+                connection.sendall(_receive(connection, self._size))
+                connection.recv(1)  # the caller hangs up once it has all of it
                 self._served.release()
-        line.close()
+        connection.close()
 
     def _exchange(self, peers: list[int], ports: tuple[int, ...]) -> None:
         data = os.urandom(self._size)
         for peer in peers:
             try:
-                with socket.create_connection((self._addresses[peer], ports[peer]), self._patience) as line:
-                    line.sendall(_GREETING.pack(self._token, self._rank, 0) + data)
-                    if _receive(line, self._size) != data:
+                with socket.create_connection(
+                    (self._addresses[peer], ports[peer]), self._timeout
+                ) as connection:
+                    connection.sendall(_GREETING.pack(self._token, self._rank, 0) + data)
+                    if _receive(connection, self._size) != data:
                         raise ConnectionError("the data came back changed")
             except OSError as error:
                 self._fail(peer, error)

@@ -15,22 +15,24 @@ from ...common.fetch import fetch
 from ...common.files import remove_tree
 from ...common.wire import CHUNK
 from ...protocol.rental.job import Job
+from .paths import JobPaths
 
 UNPACKED_FACTOR = 64
 MAX_MEMBERS = 100_000
 
 
 def install(job: Job, meanwhile: Callable[[], None]) -> None:
-    """Afterwards `job.code` holds all that the archive's top folder does, or does not exist."""
-    if not os.path.isdir(job.path(job.code)):
-        draft = job.path(job.state_file("unpacking"))
+    """Afterwards the job's code folder holds the whole archive, or does not exist."""
+    paths = JobPaths(job)
+    code, draft = paths.absolute(paths.code), paths.absolute(paths.unpacking)
+    if not os.path.isdir(code):
         remove_tree(draft)
         try:
-            unpack(_download(job, meanwhile), draft, job.max_bytes * UNPACKED_FACTOR)
+            unpack(_download(job, meanwhile), draft, job["max_bytes"] * UNPACKED_FACTOR)
             try:
-                os.rename(draft, job.path(job.code))
+                os.rename(draft, code)
             except OSError:
-                if not os.path.isdir(job.path(job.code)):  # else a member with the same home was quicker
+                if not os.path.isdir(code):  # else a member with the same home was quicker
                     raise
         finally:
             remove_tree(draft)
@@ -39,36 +41,37 @@ def install(job: Job, meanwhile: Callable[[], None]) -> None:
 
 def entry_of(job: Job) -> str:
     """The entry's path from the job's folder."""
-    for top in os.listdir(job.path(job.code)):
-        if os.path.isfile(job.path(job.code, top, job.entry)):
-            return os.path.join(job.code, top, job.entry)
+    paths = JobPaths(job)
+    for top in os.listdir(paths.absolute(paths.code)):
+        if os.path.isfile(paths.absolute(paths.code, top, job["entry"])):
+            return os.path.join(paths.code, top, job["entry"])
     raise RefusedError(
-        f"the runtime archive has no file {job.entry} in its top folder. Set bootstrap.entry in hosts.yaml."
+        f"the runtime archive has no file {job['entry']} in its top folder. Set bootstrap.entry in hosts.yaml."
     )
 
 
 def _download(job: Job, meanwhile: Callable[[], None]) -> bytes:
     try:
         reply = fetch(
-            job.url,
-            {"User-Agent": job.user_agent},
-            limit=job.max_bytes,
-            timeout=job.start_timeout,
-            may_leave_origin=True,  # the request carries no secret, and the hash vouches for the reply
+            job["url"],
+            {"User-Agent": job["user_agent"]},
+            limit=job["max_bytes"],
+            timeout=job["start_timeout"],
+            may_leave_origin=True,  # the request carries no secret, and the hash verifies the reply
             meanwhile=meanwhile,
         )
     except RefusedError as error:
-        raise RefusedError(f"cannot fetch the runtime {job.url}: {error}") from None
+        raise RefusedError(f"cannot fetch the runtime {job['url']}: {error}") from None
     if reply.status != 200:
-        raise RefusedError(f"cannot fetch the runtime {job.url}: the answer was HTTP {reply.status}")
-    if len(reply.body) > job.max_bytes:
+        raise RefusedError(f"cannot fetch the runtime {job['url']}: the answer was HTTP {reply.status}")
+    if len(reply.body) > job["max_bytes"]:
         raise RefusedError(
-            f"the runtime archive is larger than {job.max_bytes / 2**20:.3g} MB (bootstrap.max_runtime_mb)"
+            f"the runtime archive is larger than {job['max_bytes'] / 2**20:.3g} MB (bootstrap.max_runtime_mb)"
         )
     digest = hashlib.sha256(reply.body).hexdigest()
-    if digest != job.sha256:
+    if digest != job["sha256"]:
         raise RefusedError(
-            f"the runtime archive's SHA-256 is {digest}, not the manifest's {job.sha256}. It was not opened."
+            f"the runtime archive's SHA-256 is {digest}, not the manifest's {job['sha256']}. It was not opened."
         )
     return reply.body
 

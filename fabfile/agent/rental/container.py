@@ -5,16 +5,13 @@ from __future__ import annotations
 import json
 import math
 import os
-import signal
-import tempfile
-import time
-from collections.abc import Callable
 
-from ...common import processes
+from ...common import children
 from ...common.errors import RefusedError
-from ...protocol.rental.job import ENDED, NEW, RUNNING, Job
+from ...protocol.rental.job import ENDED, NEW, RUNNING, Job, State
 from ..facts import has_program
 from ..session import Session
+from .paths import JobPaths
 
 QUERY_TIMEOUT = 60
 
@@ -26,15 +23,15 @@ _ALL_GPUS = {
 
 
 class NameTakenError(RefusedError):
-    """Another launcher made the container between our look and our start."""
+    """Another launcher made the container between our check and our start."""
 
 
 class Container:
-    def __init__(self, session: Session, job: Job, engine: str, meanwhile: Callable[[], None]) -> None:
+    def __init__(self, session: Session, job: Job, engine: str) -> None:
+        self._session = session
         self._job = job
         self._engine = engine
-        self._meanwhile = meanwhile
-        self._name = f"emt-exp-{job.id}-{job.index}"
+        self._name = f"emt-exp-{job['id']}-{job['index']}"
         self._installed = has_program(session, name=engine)
         self._exists = False
         self.log = f"{engine} logs {self._name}"
@@ -45,7 +42,7 @@ class Container:
                 f"{self._engine} is not installed. If the rental is a container already, use --runtime none."
             )
 
-    def look(self) -> tuple[str, int | None]:
+    def look(self) -> tuple[State, int | None]:
         if not self._installed:
             return NEW, None
         status, answer, _ = self._run(["container", "inspect", self._name])
@@ -64,17 +61,18 @@ class Container:
         return ENDED, state.get("ExitCode")
 
     def prepare(self) -> None:
-        image = self._job.image
+        image = self._job["image"]
         if self._run(["image", "inspect", image])[0]:
             self._must(["pull", _qualified(image) if self._engine == "podman" else image], slow=True)
 
     def launch(self, arguments: list[str]) -> None:
         job = self._job
         words = ["run", "--detach", "--name", self._name, *_ALL_GPUS[self._engine], "--network", "host"]
-        words += ["--volume", f"{job.path()}:/workspace", "--workdir", "/workspace"]
-        words += [word for name, value in job.env.items() for word in ("--env", f"{name}={value}")]
+        words += ["--volume", f"{JobPaths(job).folder}:/workspace", "--workdir", "/workspace"]
+        words += ["--shm-size", f"{_shared_memory_mib()}m"]
+        words += [word for name, value in job["env"].items() for word in ("--env", f"{name}={value}")]
         try:
-            self._must([*words, "--entrypoint", "python", job.image, *arguments], slow=True)
+            self._must([*words, "--entrypoint", "python", job["image"], *arguments], slow=True)
         except RefusedError as error:
             if self._name in str(error) and "is already in use" in str(error):
                 raise NameTakenError(str(error)) from None
@@ -86,7 +84,7 @@ class Container:
 
     def stop(self) -> None:
         if self.look()[0] == RUNNING:
-            grace = math.ceil(self._job.stop_timeout)
+            grace = math.ceil(self._job["stop_timeout"])
             self._must(["stop", "-t", str(grace), self._name], timeout=grace + QUERY_TIMEOUT)
 
     def discard(self, ours: bool) -> None:
@@ -96,7 +94,7 @@ class Container:
             self._must(["rm", *(["--force"] if ours else []), self._name])
 
     def _must(self, words: list[str], *, slow: bool = False, timeout: float = QUERY_TIMEOUT) -> None:
-        status, printed, errors = self._run(words, slow, self._job.start_timeout if slow else timeout)
+        status, printed, errors = self._run(words, slow, self._job["start_timeout"] if slow else timeout)
         if status:
             last_lines = " / ".join((errors.strip() or printed.strip()).splitlines()[-4:])
             raise RefusedError(f"{self._engine} {words[0]} failed with status {status}: {last_lines}")
@@ -105,25 +103,21 @@ class Container:
         self, words: list[str], slow: bool = False, timeout: float = QUERY_TIMEOUT
     ) -> tuple[int, str, str]:
         """The status, stdout and stderr. A slow command is given up when the controller goes."""
-        deadline = time.monotonic() + timeout
-        # Files, since Podman's monitor outlives the command and could hold a pipe open.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-            pid = processes.spawn([self._engine, *words], os.environ, "/", out.fileno(), errors.fileno())
-            try:
-                while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                    if time.monotonic() > deadline:
-                        setting = " (bootstrap.start_timeout)" if slow else ""
-                        raise RefusedError(f"{self._engine} {words[0]} took over {timeout:g} s{setting}")
-                    if slow:
-                        self._meanwhile()
-                    time.sleep(0.02)
-            except BaseException:
-                processes.send([-pid], signal.SIGKILL)
-                raise
-            out.seek(0)
-            errors.seek(0)
-            printed, complaints = (file.read().decode(errors="replace") for file in (out, errors))
-        return processes.exit_code(ended[1]), printed, complaints
+        session = self._session
+        meanwhile = session.check_controller if slow else lambda: None
+        done = children.run([self._engine, *words], session.environment, timeout=timeout, meanwhile=meanwhile)
+        if done.code is None:
+            setting = " (bootstrap.start_timeout)" if slow else ""
+            raise RefusedError(f"{self._engine} {words[0]} took over {timeout:g} s{setting}")
+        return done.code, done.stdout, done.stderr
+
+
+def _shared_memory_mib() -> int:
+    """Half of the node's memory, as /dev/shm has outside a container. Only what is used is taken.
+
+    The engines' default of 64 MiB is too little for PyTorch's DataLoader and for NCCL.
+    """
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // 2**20
 
 
 def _qualified(image: str) -> str:

@@ -4,94 +4,94 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from ...common.errors import RefusedError
-from ...common.files import locked, read_chunks, read_json, remove_file, replace_file, write_json
-from ...protocol.rental.job import ENDED, FORMAT, NEW, RUNNING, STATE, STOPPED, WRAPPER, Job
+from ...common.files import read_chunks, read_json, remove_file, replace_file, write_json
+from ...common.locks import locked
+from ...protocol.rental.job import ENDED, FORMAT, NEW, RUNNING, STOPPED, Job, MemberRecord
+from ...protocol.rental.member import CheckJob, MemberReport, PrepareJob, StartJob, StopJob
+from ...protocol.request import handles
 from .. import facts
 from ..session import Session
 from . import archive, wrapper
 from .container import Container, NameTakenError
+from .paths import STATE, WRAPPER, JobPaths
 from .process import PlainProcess
 
 _LINES_SHOWN = 15
 
 
-def check(session: Session, job: dict[str, Any]) -> dict[str, Any]:
-    """Makes no folder and fetches nothing."""
-    with _member(session, Job(**job), make=False) as member:
+@handles(CheckJob)
+def check(session: Session, job: Job) -> MemberReport:
+    with _member(session, job, make=False) as member:
         report = member.report()
         if report["state"] == NEW:
-            member.runner(member.job.runtime).check()
-    return {**report, "gpus": facts.gpus(session)}
+            member.runner(job["runtime"]).check()
+    report["gpus"] = facts.gpus(session)
+    return report
 
 
-def prepare(session: Session, job: dict[str, Any]) -> dict[str, Any]:
-    """All that can fail or take long without the token."""
-    with _member(session, Job(**job)) as member:
-        archive.install(member.job, member.mind_the_controller)
-        replace_file(member.job.path(WRAPPER), read_chunks(wrapper.__file__))
-        member.runner(member.job.runtime).prepare()
-    return {}
+@handles(PrepareJob)
+def prepare(session: Session, job: Job) -> None:
+    with _member(session, job) as member:
+        archive.install(job, session.check_controller)
+        replace_file(JobPaths(job).absolute(WRAPPER), read_chunks(wrapper.__file__))
+        member.runner(job["runtime"]).prepare()
 
 
-def start(session: Session, job: dict[str, Any], token: str) -> dict[str, Any]:
-    with _member(session, Job(**job)) as member:
+@handles(StartJob)
+def start(session: Session, job: Job, token: str) -> MemberReport:
+    with _member(session, job) as member:
         report = member.report()
         return member.start(token) if report["state"] == NEW else report
 
 
-def stop(session: Session, job: dict[str, Any]) -> dict[str, Any]:
-    with _member(session, Job(**job)) as member:
+@handles(StopJob)
+def stop(session: Session, job: Job) -> MemberReport:
+    with _member(session, job) as member:
         return member.stop()
 
 
 @contextlib.contextmanager
 def _member(session: Session, job: Job, make: bool = True) -> Iterator[_Member]:
+    paths = JobPaths(job)
     if make:
-        for folder in (job.path(), job.path(STATE)):
+        for folder in (paths.folder, paths.absolute(STATE)):
             os.makedirs(folder, 0o700, exist_ok=True)
             os.chmod(folder, 0o700)
-    is_known = os.path.isdir(job.path(STATE))
-    with locked(job.path(job.state_file("lock"))) if is_known else contextlib.nullcontext():
+    is_known = os.path.isdir(paths.absolute(STATE))
+    with locked(paths.absolute(paths.lock)) if is_known else contextlib.nullcontext():
         if is_known:
-            remove_file(job.path(job.token_file))  # that of a start which was killed
+            remove_file(paths.absolute(paths.token))  # a start that was killed may have left it
         yield _Member(session, job)
 
 
 class _Member:
-    """Its record names the runtime that a start of ours used, and says whether teardown has been here."""
-
     def __init__(self, session: Session, job: Job) -> None:
-        self.job = job
+        self._job = job
+        self._paths = JobPaths(job)
         self._session = session
-        self._record_file = job.path(job.state_file("json"))
-        self._record: dict[str, Any] = read_json(self._record_file, {})
+        self._record_file = self._paths.absolute(self._paths.record)
+        self._record: MemberRecord = read_json(self._record_file, {})
         if self._record.get("format", FORMAT) > FORMAT:
             raise RefusedError(f"{self._record_file} was written by a newer fabfleet. Upgrade this one.")
-        self._runner = self.runner(self._record.get("runtime") or job.runtime)
+        self._runner = self.runner(self._record.get("runtime") or job["runtime"])
 
     def runner(self, runtime: str) -> PlainProcess | Container:
         if runtime == "none":
-            return PlainProcess(self._session, self.job)
-        return Container(self._session, self.job, runtime, self.mind_the_controller)
+            return PlainProcess(self._session, self._job)
+        return Container(self._session, self._job, runtime)
 
-    def mind_the_controller(self, pause: float = 0) -> None:
-        if select.select([0], [], [], pause)[0]:
-            self._session.wire.fill()  # raises once it has gone
-
-    def _note(self, **keys: Any) -> None:
-        self._record = {**self._record, **keys, "format": FORMAT}
+    def _save(self, changes: MemberRecord) -> None:
+        self._record = {**self._record, **changes, "format": FORMAT}
         write_json(self._record_file, self._record, durable=True)
 
     def _has_entered(self) -> bool:
-        return os.path.exists(self.job.path(self.job.entered_file))
+        return os.path.exists(self._paths.absolute(self._paths.entered))
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> MemberReport:
         state, exit_code = self._runner.look()
         if self._has_entered():
             if state == NEW and isinstance(self._runner, Container):
@@ -102,21 +102,21 @@ class _Member:
         if self._record.get("stopped") and state != RUNNING:
             state = STOPPED
         log = self._runner.log if state != NEW else None
-        return {"state": state, "exit_code": exit_code, "folder": self.job.path(), "log": log}
+        return {"state": state, "exit_code": exit_code, "folder": self._paths.folder, "log": log}
 
-    def start(self, token: str) -> dict[str, Any]:
-        job = self.job
-        arguments = [WRAPPER, job.token_file, job.entered_file, job.token_variable]
+    def start(self, token: str) -> MemberReport:
+        job = self._job
+        arguments = [WRAPPER, self._paths.token, self._paths.entered, job["token_variable"]]
         arguments.append(archive.entry_of(job))
         self._runner.discard(ours=bool(self._record.get("runtime")))
-        self._runner = self.runner(job.runtime)
-        self._note(runtime=job.runtime)
+        self._runner = self.runner(job["runtime"])
+        self._save({"runtime": job["runtime"]})
         try:
             with self._token_on_disk(token):
                 self._runner.launch(arguments)
                 self._await_entry(token)
         except NameTakenError:
-            self._note(runtime=None)
+            self._save({"runtime": None})
             if (report := self.report())["state"] == NEW:
                 raise
             return report
@@ -124,13 +124,13 @@ class _Member:
             if not self._has_entered():
                 with contextlib.suppress(RefusedError):
                     self._runner.discard(ours=True)
-                    self._note(runtime=None)
+                    self._save({"runtime": None})
                 raise
         return self._settle(token)
 
     @contextlib.contextmanager
     def _token_on_disk(self, token: str) -> Iterator[None]:
-        path = self.job.path(self.job.token_file)
+        path = self._paths.absolute(self._paths.token)
         try:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(token.encode())
@@ -139,21 +139,21 @@ class _Member:
             remove_file(path)
 
     def _await_entry(self, token: str) -> None:
-        deadline = time.monotonic() + self.job.start_timeout
+        deadline = time.monotonic() + self._job["start_timeout"]
         while not self._has_entered():
             if self._runner.look()[0] != RUNNING:
                 raise RefusedError("it ended before it reached the entry" + self._last_lines(token))
             if time.monotonic() > deadline:
                 raise RefusedError(
-                    f"the entry had not begun after {self.job.start_timeout:g} s (bootstrap.start_timeout)"
+                    f"the entry had not begun after {self._job['start_timeout']:g} s (bootstrap.start_timeout)"
                 )
-            self.mind_the_controller(0.1)
+            self._session.check_controller(0.1)
 
-    def _settle(self, token: str) -> dict[str, Any]:
+    def _settle(self, token: str) -> MemberReport:
         """Watches the entry's first moments, in which a broken one fails."""
-        deadline = time.monotonic() + self.job.settle
+        deadline = time.monotonic() + self._job["settle"]
         while (report := self.report())["state"] == RUNNING and time.monotonic() < deadline:
-            self.mind_the_controller(0.25)
+            self._session.check_controller(0.25)
         report["launched"] = True
         if report["state"] != RUNNING and report["exit_code"] != 0:
             status = "" if report["exit_code"] is None else f" with status {report['exit_code']}"
@@ -165,10 +165,10 @@ class _Member:
         lines = self._runner.output().replace(token, "[hidden]").splitlines()[-_LINES_SHOWN:]
         return ":" + "".join(f"\n  {line[:500]}" for line in lines) if lines else ""
 
-    def stop(self) -> dict[str, Any]:
+    def stop(self) -> MemberReport:
         was_running = self.report()["state"] == RUNNING
         try:
-            self._note(stopped=True)
+            self._save({"stopped": True})
         finally:  # a job that has filled the disk must still be stopped
             self._runner.stop()
         report = self.report()

@@ -7,33 +7,54 @@ import math
 import os
 import re
 import select
-import subprocess
+import signal
 import time
-from typing import Any
 
+from ...common import children
+from ...common.environment import extended
 from ...common.errors import RefusedError
 from ...common.wire import CHUNK
+from ...protocol.request import handles
+from ...protocol.slurm.commands import JobRow
+from ...protocol.slurm.trial import (
+    FindFolder,
+    GetAllocation,
+    ListNodes,
+    RunTrial,
+    SlurmNode,
+    Status,
+    TrialOutcome,
+    TrialProgress,
+    TrialSpec,
+)
 from ..session import Session
 from . import commands
 
 _WAITING = ("PENDING", "CONFIGURING")
 _ACTIVE = (*_WAITING, "RUNNING", "SUSPENDED", "COMPLETING")
 _OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "future")
-_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|^Invalid|Max\w*PerJob")
+_NEVER_STARTS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|^Invalid|Max\w*PerJob")
 """Reasons for which Slurm keeps a job in its queue for good, instead of refusing it."""
 _LONGEST_PAUSE = 20
 _ENDING_SECONDS = 45
 _LONGEST_LINE = 2**20
 
 
-def survey(session: Session, names: list[str]) -> dict[str, dict[str, Any]]:
-    """Those that Slurm knows, in its order: each one's address and GPUs, and why it takes no jobs."""
+def _use_cluster(session: Session, cluster: str | None) -> None:
+    """sinfo, squeue and scancel all take this variable for their --clusters."""
+    if cluster:
+        session.env["SLURM_CLUSTERS"] = cluster
+
+
+@handles(ListNodes)
+def list_nodes(session: Session, nodelist: str, cluster: str | None) -> dict[str, SlurmNode]:
+    _use_cluster(session, cluster)
     words = [
         "sinfo",
         "--all",
         "--Node",
         "--noheader",
-        f"--nodes={','.join(names)}",
+        f"--nodes={nodelist}",
         "--format=%N|%o|%G|%T|%E",
     ]
     done = commands.run(session, words)
@@ -56,31 +77,33 @@ def _trouble(name: str, state: str, why: str) -> str | None:
     return f"{name} does not answer Slurm" if state.endswith("*") else None
 
 
-def allocation(session: Session) -> str | None:
-    """The nodes of the job that the caller is working in, if any."""
+@handles(GetAllocation)
+def allocation(session: Session, cluster: str | None) -> str | None:
     env = commands.environment(session)
-    return env.get("SLURM_JOB_NODELIST") if env.get("SLURM_JOB_ID") else None
+    is_there = not cluster or cluster == env.get("SLURM_CLUSTER_NAME")
+    return env.get("SLURM_JOB_NODELIST") if env.get("SLURM_JOB_ID") and is_there else None
 
 
-def first_folder(session: Session, folders: list[str]) -> str:
+@handles(FindFolder)
+def find_folder(session: Session, folders: list[str]) -> str:
     return next(filter(os.path.isdir, folders), os.path.expanduser("~"))
 
 
-def run(session: Session, argv: list[str], env: dict[str, str], cwd: str, **terms: Any) -> dict[str, Any]:
-    """Sends the frames {"lines"} and {"queued"}. Closing the channel ends the job."""
-    trial = _Trial(session, **terms)
+@handles(RunTrial)
+def run(session: Session, spec: TrialSpec, cluster: str | None) -> TrialOutcome:
+    _use_cluster(session, cluster)
+    trial = _Trial(session, spec)
     if trouble := trial.trouble():
         return {"status": "fail", "reason": trouble, "queued_s": 0}
-    return trial.run(argv, env, cwd)
+    return trial.run()
 
 
 class _Trial:
-    def __init__(self, session: Session, name: str, nodes: list[str], timeout: float, as_step: bool) -> None:
-        """`name` is that of the job, and of no other. Each task prints it with its job's id as it starts."""
-        self._session, self._name, self._nodes = session, name, nodes
-        self._timeout, self._as_step = timeout, as_step
+    def __init__(self, session: Session, spec: TrialSpec) -> None:
+        self._session, self._spec, self._name = session, spec, spec["name"]
+        self._timeout, self._as_step = spec["timeout"], spec["as_step"]
         self._submitted = time.monotonic()
-        self._started = self._submitted if as_step else math.inf
+        self._started = self._submitted if self._as_step else math.inf
         self._step: str | None = None
         self._accepted = False
         self._unsent: list[str] = []
@@ -88,29 +111,23 @@ class _Trial:
 
     def trouble(self) -> str:
         with contextlib.suppress(RefusedError):
-            return "; ".join(
-                filter(None, (n["trouble"] for n in survey(self._session, self._nodes).values()))
-            )
+            nodes = list_nodes(self._session, nodelist=",".join(self._spec["nodes"]), cluster=None)
+            return "; ".join(filter(None, (node["trouble"] for node in nodes.values())))
         return ""
 
-    def run(self, argv: list[str], env: dict[str, str], cwd: str) -> dict[str, Any]:
-        srun = subprocess.Popen(
-            [commands.locate(self._session, "srun"), *argv],
-            env={"PYTHONUNBUFFERED": "1", **self._inherited(), **env},
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        assert srun.stdout
-        with srun.stdout:
-            status = "interrupted"
+    def run(self) -> TrialOutcome:
+        argv = [commands.locate(self._session, "srun"), *self._spec["argv"]]
+        env = extended({"PYTHONUNBUFFERED": "1", **self._inherited()}, self._spec["env"])
+        output, to_output = os.pipe()
+        with open(output, "rb"):
+            with open(to_output, "wb"):
+                srun = children.spawn(argv, env, self._spec["cwd"], to_output, to_output)
+            status: Status = "interrupted"
             try:
-                status, reason = self._watch(srun, srun.stdout.fileno())
+                status, reason = self._watch(srun, output)
             finally:
                 gone = status == "pass" or self._end(srun)
-            while select.select([srun.stdout], [], [], 0)[0] and self._read(srun.stdout.fileno()):
+            while select.select([output], [], [], 0)[0] and self._read(output):
                 pass
         if status != "refused":
             self._accept()
@@ -126,18 +143,19 @@ class _Trial:
         if "SLURM_JOB_ID" not in env:
             return env
         # These describe the caller's job, and would make srun a step of it.
-        return {name: value for name, value in env.items() if not re.match("SLURM_(?!CONF)", name)}
+        return {name: value for name, value in env.items() if not re.match("SLURM_(?!CONF|CLUSTERS$)", name)}
 
-    def _watch(self, srun: subprocess.Popen[bytes], output: int) -> tuple[str, str]:
+    def _watch(self, srun: children.Child, output: int) -> tuple[Status, str]:
         pause = 1.0
         look_at = time.monotonic() + pause
         while True:
             wake_at = self._started + self._timeout if self._started < math.inf else look_at
-            readable = select.select([0, output], [], [], max(0, min(3600, wake_at - time.monotonic())))[0]
+            # It wakes every second, since an agent that stays in one system call counts as hung.
+            readable = select.select([0, output], [], [], max(0, min(1, wake_at - time.monotonic())))[0]
             if 0 in readable:
                 return "interrupted", "it was interrupted"
             if readable and not self._read(output):
-                return self._judge(srun.wait())
+                return self._judge(srun.wait() or 0)
             if time.monotonic() >= self._started + self._timeout:
                 return "hang", f"it had not ended after {self._timeout:g} s"
             if self._started == math.inf and time.monotonic() >= look_at:
@@ -146,23 +164,23 @@ class _Trial:
                 pause = min(_LONGEST_PAUSE, pause * 1.5)
                 look_at = time.monotonic() + pause
 
-    def _look_at_queue(self) -> tuple[str, str] | None:
-        """A node may hang before any task starts, so the clock cannot wait for a task's word alone."""
+    def _look_at_queue(self) -> tuple[Status, str] | None:
+        """A node may hang before any task starts, so the timeout also starts when Slurm says that the job runs."""
         for job in self._jobs():
             if job["state"] not in _WAITING:
                 self._started = time.monotonic()
                 self._accept()
-            elif _HOPELESS.search(job["reason"]):
+            elif _NEVER_STARTS.search(job["reason"]):
                 words = f"Slurm would never start the trial ({job['reason']}). Check what it asks for."
                 return "refused", "\n".join([words, *self._unsent[:1]])
             elif re.search("NotAvail|down|drained", job["reason"], re.I) and (trouble := self.trouble()):
                 return "fail", trouble
             elif job["reason"] != "None":
                 self._accept()
-                self._session.wire.send({"queued": job["reason"], "job": job["id"]})
+                self._session.wire.send(TrialProgress(queued=job["reason"], job=job["id"]))
         return None
 
-    def _judge(self, code: int) -> tuple[str, str]:
+    def _judge(self, code: int) -> tuple[Status, str]:
         if not code:
             return "pass", ""
         jobs = self._jobs()
@@ -173,7 +191,7 @@ class _Trial:
                 return "refused", words
         if any(job["state"] == "TIMEOUT" for job in jobs):
             return "hang", "it ran into Slurm's time limit"
-        return "fail", f"srun ended with status {code if code > 0 else 128 - code}"
+        return "fail", f"srun ended with status {code}"
 
     def _read(self, output: int) -> bool:
         data = os.read(output, CHUNK)
@@ -192,15 +210,11 @@ class _Trial:
     def _accept(self) -> None:
         """Output is held back until Slurm has taken the job, so that a refusal starts no log."""
         if self._unsent or not self._accepted:
-            self._session.wire.send({"lines": self._unsent})
+            self._session.wire.send(TrialProgress(lines=self._unsent))
         self._accepted, self._unsent = True, []
 
-    def _jobs(self) -> list[dict[str, Any]]:
-        return (
-            []
-            if self._as_step
-            else [dict(job) for job in commands.jobs(self._session, name=self._name)["jobs"]]
-        )
+    def _jobs(self) -> list[JobRow]:
+        return [] if self._as_step else commands.jobs(self._session, name=self._name)["jobs"]
 
     def _active_ids(self) -> list[str]:
         return [job["id"] for job in self._jobs() if job["state"] in _ACTIVE]
@@ -208,17 +222,16 @@ class _Trial:
     def _cancel(self, words: list[str]) -> None:
         commands.run(self._session, ["scancel", "--quiet", *words], timeout=_ENDING_SECONDS)
 
-    def _end(self, srun: subprocess.Popen[bytes]) -> bool:
+    def _end(self, srun: children.Child) -> bool:
         """Whether the job has left its nodes. A step is cancelled alone, since its job is the caller's."""
         give_up = time.monotonic() + _ENDING_SECONDS
         if srun.poll() is None:
             if self._step:
-                # Not the polite way, which leaves a hung task its node for the site's KillWait.
+                # After SIGTERM, a hung task would keep its node for the site's KillWait.
                 self._cancel(["--signal=KILL", self._step])
-            srun.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                srun.wait(5)
-            srun.kill()
+            srun.signal(signal.SIGTERM)
+            srun.wait(5)
+            srun.signal(signal.SIGKILL)
             srun.wait()
         pause = 0.1
         while ids := self._active_ids():

@@ -1,20 +1,20 @@
-"""One member's part in a rented job, and where it keeps things. The controller uses it too."""
+"""One member's part in a rented job, and the records that it keeps in the job's folder."""
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
+from typing import Final, Literal, TypedDict
 
 FORMAT = 1
-STATE = ".fabfleet"
-WRAPPER = f"{STATE}/become_entry.py"
 
-NEW, RUNNING, ENDED, STOPPED = "not started", "running", "ended", "stopped"
+State = Literal["not started", "running", "ended", "stopped"]
+NEW: Final = "not started"
+RUNNING: Final = "running"
+ENDED: Final = "ended"
+STOPPED: Final = "stopped"
 
 
-@dataclass(frozen=True)
-class Job:
-    """Holds no secret. Paths start at the job's folder, so that they hold inside a container too."""
+class Job(TypedDict):
+    """It holds no secret."""
 
     id: str
     index: int
@@ -31,22 +31,19 @@ class Job:
     stop_timeout: float
     settle: float
 
-    def path(self, *inner: str) -> str:
-        return os.path.join(os.path.expanduser("~"), "emt-experiments", self.id, *inner)
 
-    def state_file(self, kind: str) -> str:
-        """By member, since members may share a home."""
-        return f"{STATE}/node-{self.index}.{kind}"
+class MemberRecord(TypedDict, total=False):
+    """.fabfleet/node-INDEX.json"""
 
-    @property
-    def code(self) -> str:
-        return f"runtime-{self.sha256[:16]}"
+    format: int
+    runtime: str | None
+    """The runtime that a start of ours used."""
+    stopped: bool
+    """Whether teardown has been here."""
 
-    @property
-    def token_file(self) -> str:
-        return self.state_file("token")
 
-    @property
-    def entered_file(self) -> str:
-        """Exists from the moment that the entry is bound to run."""
-        return self.state_file("entered")
+class ExitRecord(TypedDict):
+    """.fabfleet/node-INDEX.exit.json, for an entry that ran as a plain process."""
+
+    format: int
+    exit_code: int
