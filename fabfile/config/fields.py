@@ -19,6 +19,7 @@ _FORMAT = r"(?:[\w*.+-]?[<>^=])?[+-]?#?\d*[,_]?(?:\.\d+[A-Za-z%]?|[bdeEfFgGosxX%
 _FIELD = re.compile(rf"([^:?]+)(?::({_FORMAT})|\?([\w.+-]*))?")
 _PATH = re.compile(r"[^\W\d][\w.-]*(?:\[[\w-]+\][\w.-]*)*")
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*)(?:\.\d+)?")
+_QUOTED_NUMBER = re.compile(r"[-+]?[0-9]{1,100}((?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)")
 _NEAR = 0.8
 
 
@@ -148,8 +149,10 @@ def _formatted(value: Any, spec: str) -> str:
     fitted, kind = value, spec[-1]
     if kind == "s" or (type(value) not in (int, float) and not kind.isalpha() and kind != "%"):
         fitted = as_text(value)
-    elif kind in "bdoxX" and isinstance(value, float) and value.is_integer():
-        fitted = int(value)  # 1e6 is read as a float
+    elif isinstance(value, str) and (number := _QUOTED_NUMBER.fullmatch(value)):
+        fitted = float(value) if number[1] else int(value)  # to PyYAML, and so to `expand`, 1e-3 is text
+    if kind in "bdoxX" and isinstance(fitted, float) and fitted.is_integer():
+        fitted = int(fitted)  # 1e6 is read as a float
     try:
         return format(fitted, spec)
     except (ValueError, TypeError, OverflowError):

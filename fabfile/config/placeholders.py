@@ -4,6 +4,7 @@ In a shell command a placeholder becomes a reference to a shell variable. The sh
 the result of an expansion as syntax, so a value stays text whatever it holds.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,6 +123,11 @@ def _compile_script(value: Value, known: Collection[str], on_node: Collection[st
     if not text.strip():
         raise value.error("the command is empty")
     contexts = contexts_of(text)
+    if any(contexts[space.start()] is Context.BARE for space in re.finditer("[\u00a0\u202f]", text)):
+        raise value.error(
+            "holds a no-break space, as text pasted from a page may, and the shell does not split words there. "
+            "Type a plain space, or put quotes around it."
+        )
     names: list[str] = []
     script, done = "", 0
     for start, end, inside, is_escaped in BraceFinder(value, known, on_node, contexts):

@@ -153,7 +153,7 @@ def test_each_layer_of_a_variable_that_names_itself_counts():
     }
     inventory = Inventory(hosts)
     (file,) = read_sweep_files([Value.of({"command": "x", "env": {"P": "/file:${P}"}}, "s")], inventory)
-    own = {"P": fill_text(file.recipe["env"]["P"], {"cell": "0"})}
+    own = {"P": fill_text(file.settings["env"]["P"], {"cell": "0"})}
     assert extended({"P": "/login"}, inventory.nodes["a"].env, own) == {
         "P": "/file:/0:/defaults:/project:/login:/node",
         "Q": "/node",

@@ -57,6 +57,7 @@ def test_a_value_is_text_wherever_it_stands(command, value, shell):
     ("command", "printed"),
     [
         ("echo ${HOME} ${v}", "/h\n"),
+        ("echo 'a\u00a0b'", "a\u00a0b\n"),
         ("echo a b | awk '{print $2}'", "b\n"),
         ("echo {{v}} {} {1} '{\"k\": {v}}' {a,b}x", '{v} {} {1} {"k": 7} {a,b}x\n'),
     ],
@@ -95,6 +96,8 @@ def test_other_types_arrive_as_json():
 
 
 PARAMS = {
+    "quoted": "1e-3",
+    "digits": "12",
     "lr": 0.12345,
     "n": 7,
     "big": 1e6,
@@ -125,6 +128,7 @@ def run_cells(**keys):
 
 
 FIELDS = {
+    "{quoted} {quoted:.4f} {digits:03d} {digits:>3}": "1e-3 0.0010 012  12",
     "{opt.lr} {opt.betas.1} {opt[betas][0]} {sizes[-1]} {opt.a.b}": "0.1 0.99 0.9 32 5",
     "{lr:.3f} {lr:.1e} {lr:.0%} {opt.lr:.2f}": "0.123 1.2e-01 12% 0.10",
     "{n:03d} {n:03} {big:d} {big:,.0f}": "007 007 1000000 1,000,000",
