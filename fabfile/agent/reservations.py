@@ -14,15 +14,46 @@ import signal
 import time
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..common import locks, process_table, processes
 from ..common.errors import StuckError
 from ..common.files import private_folder, read_json, remove_file, safe_name
 from ..protocol.hello import STALL_FACTOR
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _LOCK = "lock"
 _BLOCK = 4096
+
+
+class Holding(TypedDict, total=False):
+    """One process that an owner has started, and what that process occupies."""
+
+    process: processes.Identity | None
+    slots: list[int]
+    gpus: list[str]
+
+
+class Details(TypedDict, total=False):
+    """What an owner says about itself. Older versions of fabfleet read and write the same keys."""
+
+    held: list[Holding]
+    beat: float
+    folder: str
+    """That of a pool's journal."""
+    version: int
+    wish: list[Any] | None
+    """Since when a pool's next cell has waited, and how many slots and GPUs it needs."""
+    ports: list[int]
+
+
+class Entry(Details):
+    """The content of an owner's file."""
+
+    owner: processes.Identity
+    kind: str
 
 
 class Reservations:
@@ -48,25 +79,25 @@ class Reservations:
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
 
-    def entries(self, without: str = "") -> list[dict[str, Any]]:
+    def entries(self, without: str = "") -> list[Entry]:
         """The entries of live owners, after ending what dead ones left. Call it under the lock."""
         live = []
         for mark in os.listdir(self.folder):
             if mark in (_LOCK, without):
                 continue
             path = os.path.join(self.folder, mark)
-            entry = read_json(path)
+            entry: Entry | None = read_json(path)
             if entry and processes.is_alive(entry["owner"]):
                 live.append(entry)
                 continue
             if entry:
-                leaders = [held["process"] for held in entry["held"] if held.get("process")]
+                leaders = filter(None, (held.get("process") for held in entry["held"]))
                 alive = [leader[0] for leader in leaders if process_table.is_certainly_alive(leader)]
                 processes.end_family(alive, mark, grace=1)
             remove_file(path)
         return live
 
-    def reap(self) -> list[dict[str, Any]]:
+    def reap(self) -> list[Entry]:
         """As `entries`, for a caller that does not hold the lock."""
         with self.locked():
             return self.entries()
@@ -81,29 +112,30 @@ class Reservations:
 class Reservation:
     """One owner's file. Every process that it starts must carry `mark` in its environment.
 
-    Fields: `owner`, `kind`, `held` (a list of {"process", "slots", "gpus"}), and what the owner adds.
-    Use it under the ledger's lock.
+    Make it, change it and remove it only under the lock.
     """
 
-    def __init__(self, ledger: Reservations, mark: str, owner: int, kind: str, **fields: Any) -> None:
+    def __init__(
+        self, reservations: Reservations, mark: str, owner: int, kind: str, **details: Unpack[Details]
+    ) -> None:
         self.mark = mark
-        self.fields = {"owner": processes.identify(owner), "kind": kind, "held": [], **fields}
-        self._path = os.path.join(ledger.folder, mark)
+        self.fields = Entry(owner=processes.identify(owner), kind=kind, held=[], beat=_uptime())
+        self._path = os.path.join(reservations.folder, mark)
         self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         self._size = _BLOCK
-        self.update()
+        self.update(**details)
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **details: Unpack[Details]) -> None:
         # One write over space that the file has already: neither a kill nor a full disk tears it.
-        self.fields.update(fields)
+        self.fields = {**self.fields, **details}
         data = json.dumps(self.fields).encode()
         self._size = max(self._size, len(data))
         os.pwrite(self._fd, data.ljust(self._size), 0)
 
     def beat(self) -> None:
-        """Shows that the owner is not frozen. An owner that calls this must go on doing so every second."""
+        """Shows that the owner is not frozen. A pool calls this at least once a second."""
         now = _uptime()
-        if now - self.fields.get("beat", -1) >= 1:
+        if now - self.fields["beat"] >= 1:
             with contextlib.suppress(OSError):
                 self.update(beat=now)
 
@@ -115,12 +147,12 @@ class Reservation:
         remove_file(self._path)
 
 
-def busy_slots(entries: list[dict[str, Any]]) -> int:
+def busy_slots(entries: list[Entry]) -> int:
     return sum(len(held.get("slots", ())) for entry in entries for held in entry["held"])
 
 
-def require_responsive(entry: dict[str, Any], timeout: float) -> None:
-    """Raises StuckError if the owner has stopped beating. One that never beat, as in version 0.1, passes."""
+def require_responsive(entry: Entry, timeout: float) -> None:
+    """Raises StuckError if a pool has stopped beating. Those of version 0.1 do not beat, and always pass."""
     now, pid = _uptime(), entry["owner"][0]
     quiet = now - entry.get("beat", now)
     if quiet > timeout and process_table.is_stopped(pid):
@@ -136,6 +168,6 @@ def _uptime() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC))
 
 
-def wake(entry: dict[str, Any]) -> None:
+def wake(entry: Entry) -> None:
     """Owners already wake for SIGCHLD, and one that is still starting ignores it."""
     processes.send([entry["owner"][0]], signal.SIGCHLD)

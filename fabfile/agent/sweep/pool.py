@@ -18,7 +18,7 @@ from ...protocol.sweep.journal import Event, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
 from ...scheduling.allocate import Allocation, allocate
 from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
-from ..reservations import Reservation, Reservations, wake
+from ..reservations import Entry, Holding, Reservation, Reservations, wake
 from .attempt import DISK_FULL, Attempt
 from .journal import Journal, attempt_path, new_start
 
@@ -28,9 +28,6 @@ RESERVE_BYTES = 2**18
 ROOM_TO_START = 2**20
 POOL_DIED = "its pool was killed, or the node restarted"
 
-Entry = dict[str, Any]
-"""What agent/reservations.py knows of a pool or a gang."""
-
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
     *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -38,8 +35,7 @@ _THREAD_VARIABLES = (
 
 
 def version_of(pool: Entry) -> int:
-    version: int = pool.get("version", FIRST_POOL_VERSION)
-    return version
+    return pool.get("version", FIRST_POOL_VERSION)
 
 
 def append_using_reserve(journal: Journal, events: Sequence[Event]) -> None:
@@ -60,7 +56,7 @@ class Pool:
         self._mark = mark
         self._parent_pipe = parent_pipe
         self._attempts: dict[int, Attempt] = {}
-        self._held: dict[int, dict[str, Any]] = {}
+        self._held: dict[int, Holding] = {}
         self._pipes: dict[int, Attempt] = {}
         self._unrecorded: list[Event] = []
         self._request: list[Any] | None = None
@@ -164,7 +160,7 @@ class Pool:
             self._request = None
             return False
         since = self._request[0] if self._request else time.time()
-        requests = sorted(other["wish"] for other in others if other.get("wish"))
+        requests = sorted(filter(None, (other.get("wish") for other in others)))
         older = [(request[1], request[2]) for request in requests if request[0] < since]
         held = [*self._held.values(), *(holding for other in others for holding in other["held"])]
         allocation = allocate(journal.latest_round, held, older, [head[2:] for head in heads])

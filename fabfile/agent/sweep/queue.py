@@ -41,7 +41,7 @@ from ...protocol.sweep.queue import (
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION, pool_version_needed
 from ..deploy.mirror import make_state_folder
 from ..programs import program
-from ..reservations import Reservation, Reservations, busy_slots, require_responsive, wake
+from ..reservations import Entry, Reservation, Reservations, busy_slots, require_responsive, wake
 from ..session import Session, core_count
 from .attempt import DISK_FULL
 from .delivery import checked_offset, send_attempts, send_outputs
@@ -51,7 +51,6 @@ from .pool import (
     RESERVE_BYTES,
     RESERVE_FILE,
     ROOM_TO_START,
-    Entry,
     append_using_reserve,
     version_of,
 )

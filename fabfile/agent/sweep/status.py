@@ -7,7 +7,6 @@ import glob
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
@@ -17,7 +16,7 @@ from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import Cursor, End, Start
 from ...protocol.sweep.status import CellEnding, Clean, FollowLogs, GetProgress, LogFrame, RunProgress
 from ..deploy.snapshot import finished_copies, strays_of
-from ..reservations import Reservations
+from ..reservations import Entry, Reservations
 from ..session import Session
 from .delivery import changed_outputs, checked_offset
 from .journal import FILE_NAME, attempt_path
@@ -43,7 +42,7 @@ def attempt_events(folder: str, cursor: Cursor | int | None) -> Iterator[tuple[S
                     yield json.loads(line), at
 
 
-def _pools_of(session: Session, run_folder: str) -> list[dict[str, Any]]:
+def _pools_of(session: Session, run_folder: str) -> list[Entry]:
     return [entry for entry in Reservations(session.alias).reap() if entry.get("folder") == run_folder]
 
 
