@@ -16,7 +16,7 @@ from ..errors import NodeError, UnreachableError
 from ..inventory.node import Node
 from ..protocol.hello import VERSION, Hello, NodeSettings
 from ..protocol.request import Envelope, Frame, Reply, Request, StreamingRequest
-from .agent_package import PACKAGE, agent_digest, agent_sources, agent_zip
+from .agent_package import PACKAGE, agent_digest, agent_zip
 from .connection import NodeConnection, new_marker, shell_path
 
 _SPARE_SECONDS = 5.0
@@ -59,10 +59,6 @@ except OSError as error:
     if not os.path.isdir(folder):
         print("cannot write to ~/.fabfleet:", error.strerror, file=sys.stderr, flush=True)
         os._exit(200)"""
-
-
-def agent_files() -> tuple[str, dict[str, str]]:  # UNTYPED
-    return agent_digest(), {name: source.decode() for name, source in agent_sources().items()}
 
 
 def _login_script(node: Node, marker: str) -> str:
