@@ -1,7 +1,9 @@
 """Failures that the user can act on. Anything else that is raised is a bug, and keeps its traceback."""
 
 import difflib
+import importlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 Say = Callable[[str], None]
 """How a capability tells the user something while it works."""
@@ -50,3 +52,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if not names:
         return "There is none to choose from."
     return "Choose from: " + ", ".join(names[:30]) + (", …" if len(names) > 30 else ".")
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Imports a library that only some tasks need, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f'this needs {module}. In a clone of fabfleet, run: pip install ".[{extra}]"'
+        ) from None

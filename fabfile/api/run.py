@@ -17,11 +17,13 @@ from .background import Background
 from .base import Scope, public
 from .handles import open_handle
 from .options import Config, Options, PathLike, Time
+from .results import Names, results_of
 from .run_status import RunStatus, probed_status, status_of
 
 if TYPE_CHECKING:
     import pandas
 
+    from ..reports.results.query import Results
     from .rounds import Outcome
 
 
@@ -162,6 +164,32 @@ class Run:
         store = Store(self._require("summary", "sweep"))
         return summary(store, store.counts())
 
+    @public
+    def results(
+        self,
+        *,
+        by: Names | None = None,
+        field: Names | None = None,
+        where: str | None = None,
+        stat: Names | None = None,
+        sort: str | None = None,
+        descending: bool = False,
+        top: int | None = None,
+    ) -> Results:
+        """The rows that meet `where` or, with `by`, statistics of each `field` for each group of them."""
+        self._require("results", "sweep", "bench")
+        return results_of(
+            self._scope,
+            [self.folder],
+            by=by,
+            field=field,
+            where=where,
+            stat=stat,
+            sort=sort,
+            descending=descending,
+            top=top,
+        )
+
     def to_pandas(self) -> pandas.DataFrame:
         """The rows, with nested keys as columns such as `params.n` and `result.loss`."""
         from .tables import data_frame
@@ -193,7 +221,7 @@ class Run:
 
     @public
     def report(self, out: PathLike | None = None, *, field: str | None = None, by: str | None = None) -> Path:
-        """Writes one self-contained HTML page, and returns its path. `field` and `by` choose a benchmark's plot."""
+        """Writes one self-contained HTML page, and returns its path. `field` and `by` choose its plots."""
         from ..common.files import replace_file
 
         folder, options = (
@@ -204,13 +232,11 @@ class Run:
             from ..reports.bench_report import bench_page
 
             page = bench_page(folder, options.get("field"), options.get("by"))
-        elif "field" in options or "by" in options:
-            raise InputError(f"--field and --by are for benchmarks, and {self.name} is a sweep")
         else:
             from ..reports.sweep_report import sweep_page
             from ..sweep.store import Store
 
-            page = sweep_page(Store(folder))
+            page = sweep_page(Store(folder), options)
         path = os.path.expanduser(options.read("out", Value.text, str(self.folder / "report.html")))
         replace_file(path, [page.encode()])
         return Path(os.path.abspath(path))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from .base import ClusterBase, public
 from .options import Options
+from .results import Names, results_of
 
 if TYPE_CHECKING:
+    from ..reports.results.query import Results
     from ..runs.handle import Cleaned
     from .run import Run
 
@@ -32,6 +34,35 @@ class RunMethods(ClusterBase):
             Run(self._scope, each) for each in list_runs(self._scope.inventory.project) if each.finished
         ]
         return {run.name: run.clean(force=force, dry_run=dry_run) for run in finished}
+
+    @public
+    def results(
+        self,
+        runs: str | Sequence[str] | None = None,
+        *,
+        by: Names | None = None,
+        field: Names | None = None,
+        where: str | None = None,
+        stat: Names | None = None,
+        sort: str | None = None,
+        descending: bool = False,
+        top: int | None = None,
+    ) -> Results:
+        """`Run.results` over several runs together, whose rows then have the key `run`."""
+        names = Options("results", run=runs).or_blank("run").texts()
+        chosen: Sequence[str | None] = [each for text in names for each in text.split(",")]
+        folders = [self._find_run(name, kinds=["sweep", "bench"]).folder for name in chosen or [None]]
+        return results_of(
+            self._scope,
+            folders,
+            by=by,
+            field=field,
+            where=where,
+            stat=stat,
+            sort=sort,
+            descending=descending,
+            top=top,
+        )
 
     def open_run(self, name: str | None = None) -> Run:
         """The run of that name. Without one it is the only unfinished run, or else the latest."""

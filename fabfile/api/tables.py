@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ..errors import FleetError
+from ..errors import require_extra
 from ..runs.folder import RunFolder
 from ..sweep import results
 from ..sweep.store import Store
@@ -24,12 +24,8 @@ def rows_of(folder: RunFolder) -> Iterable[dict[str, Any]]:
 
 
 def data_frame(rows: list[dict[str, Any]]) -> pandas.DataFrame:
-    try:
-        import pandas
-    except ImportError:
-        raise FleetError("to_pandas needs pandas. Install it with: pip install pandas") from None
     # A column that is None in every row, such as `max_rss_mb`, is still a column.
     plain = ({key: value for key, value in row.items() if value is None and key != "result"} for row in rows)
-    return pandas.DataFrame(
+    return require_extra("pandas", "pandas").DataFrame(
         [results.flatten(row, "", {}) | blanks for row, blanks in zip(rows, plain, strict=True)]
     )

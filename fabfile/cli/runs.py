@@ -109,8 +109,8 @@ def clean(flags: Flags) -> int:
 
 @task(
     Flag("out", "Where to write the page. Default: report.html in the run's folder."),
-    Flag("field", "Benchmarks: the number to plot, as in timing.total_s."),
-    Flag("by", "Benchmarks: the design's key to plot it against. Default: K."),
+    Flag("field", "The number to plot, as in timing.total_s."),
+    Flag("by", "What to plot it against: up to three keys of a sweep, or one of a benchmark's designs."),
     INVENTORY,
     RUN,
     JSON,

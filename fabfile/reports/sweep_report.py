@@ -5,9 +5,12 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from ..config.value import Section
 from ..sweep.results import last_lines, rows
 from ..sweep.store import Store
 from .page import render
+from .results.data import is_missing, read_runs, sort_key
+from .sweep_plots import sweep_plots
 from .sweep_summary import failed_cells, failure_headline, results_table
 from .tables import tally
 from .text import duration
@@ -31,7 +34,9 @@ _Lanes = dict[str, list[list[_Bar]]]
 """By node, the bars on each of its slots."""
 
 
-def sweep_page(store: Store) -> str:
+def sweep_page(store: Store, options: Section) -> str:
+    """`options` may hold the `by` and `field` of the plots."""
+    plots, plot_note = sweep_plots(read_runs([store.run]), options)
     lanes, failed = _lanes(store), failed_cells(store)
     headers, body = results_table(store, _MOST_ROWS, _MOST_COLUMNS)
     shown = zip(failed, rows(store, failed[:_MOST_FAILURES]), strict=False)
@@ -44,10 +49,24 @@ def sweep_page(store: Store) -> str:
         node_use=lanes and _node_use(store, lanes),
         failures=[(failure_headline(row), last_lines(store, number, 12)) for number, row in shown],
         more_failures=len(failed) - _MOST_FAILURES,
+        plots=plots,
+        plot_note=plot_note,
         headers=headers,
+        ranks=_ranks(body),
         rows=body,
         more_rows=len(store.records.verdicts) - len(body),
     )
+
+
+def _ranks(body: list[list[Any]]) -> list[dict[int, int]]:
+    """For each row, its place in each column where it has a value. The page sorts by these, without a script."""
+    places: list[dict[int, int]] = [{} for _ in body]
+    for column, values in enumerate(zip(*body, strict=True)):
+        order = {key: place for place, key in enumerate(sorted(set(map(sort_key, values))))}
+        for row, value in zip(places, values, strict=True):
+            if not is_missing(value):
+                row[column] = order[sort_key(value)]
+    return places
 
 
 def _provenance(store: Store) -> list[str]:

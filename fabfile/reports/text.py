@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -16,28 +16,36 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """Columns that hold only numbers are set to the right."""
-    from tabulate import tabulate
-
-    rows = list(rows)
-    numeric = [
-        all(row[column] is None or type(row[column]) in (int, float) for row in rows)
-        for column in range(len(headers))
-    ]
-    return tabulate(
-        [[show_value(value) for value in row] for row in rows],
-        headers=[show_value(header) for header in headers],
-        disable_numparse=True,
-        colalign=["right" if is_number else "left" for is_number in numeric] if rows else None,
-    )
-
-
 def show_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def numeric_columns(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[bool]:
+    return [
+        all(row[at] is None or type(row[at]) in (int, float) for row in rows) for at in range(len(headers))
+    ]
+
+
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    cell: Callable[[Any], str] = show_value,
+    style: str = "simple",
+) -> str:
+    """Columns that hold only numbers are set to the right."""
+    from tabulate import tabulate
+
+    rows = list(rows)
+    return tabulate(
+        [list(map(cell, row)) for row in rows],
+        headers=list(map(cell, headers)),
+        tablefmt=style,
+        disable_numparse=True,
+        colalign=["right" if each else "left" for each in numeric_columns(headers, rows)] if rows else None,
+    )
 
 
 def duration(seconds: float) -> str:

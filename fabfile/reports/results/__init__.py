@@ -1,0 +1,1 @@
+"""From rows to an answer: choosing, grouping, tables and plots."""

@@ -1,0 +1,123 @@
+"""The rows of one or several runs as one flat table, and the short names of its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...config.value import Value
+from ...errors import suggest
+from ...runs.folder import RunFolder
+from ...sweep import results
+from ...sweep.store import Store
+from ..text import plural
+
+Row = dict[str, Any]
+PARAMS, RESULT = "params.", "result."
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or value != value
+
+
+def is_amount(value: Any) -> bool:
+    """A number or a boolean, which counts as 0 or 1. A whole number too large for a float is neither."""
+    return type(value) in (float, bool) or (type(value) is int and abs(value) < 1e308)
+
+
+def sort_key(value: Any) -> tuple[int, Any]:
+    """Numbers first, then all else as text, and missing values last."""
+    return (2, 0) if is_missing(value) else (0, value) if is_amount(value) else (1, str(value))
+
+
+class Data:
+    """Each row has `run`, `name` and `status`, its parameters under `params.`, and its result under `result.`."""
+
+    def __init__(self, rows: list[Row], notes: Sequence[str] = ()) -> None:
+        self.rows = rows
+        self.notes = list(notes)
+        self.columns = list({key: None for keys in {tuple(row): None for row in self.rows} for key in keys})
+        self.params = [key for key in self.columns if key.startswith(PARAMS)]
+        self.fields = [key for key in self.columns if key == "result" or key.startswith(RESULT)]
+        self.has_several_runs = len({row["run"] for row in rows}) > 1
+
+    def resolve(self, name: str, first: str = PARAMS) -> str | None:
+        """A short name means a parameter, a field of the result or a column of ours. `first` wins if both have it."""
+        return next(
+            (key for key in (first + name, PARAMS + name, RESULT + name, name) if key in self.columns), None
+        )
+
+    def key(self, given: Value, first: str = PARAMS) -> str:
+        name = given.text().strip()
+        if key := self.resolve(name, first):
+            return key
+        raise given.error(f"no row has '{name}'. {suggest(name, self.names)}")
+
+    @property
+    def names(self) -> list[str]:
+        return [self.label(key) for key in self.columns]
+
+    def label(self, key: str) -> str:
+        """Its short name, unless another column has the same."""
+        short = _short(key)
+        rivals = [other for other in self.columns if other != key and _short(other) == short]
+        return key if rivals and not (key.startswith(PARAMS) and short not in rivals) else short
+
+    def varying(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if any(row.get(key) != self.rows[0].get(key) for row in self.rows)]
+
+    def numeric_fields(self) -> list[str]:
+        """Without those that only repeat a parameter."""
+        return [
+            key
+            for key in self.fields
+            if PARAMS + _short(key) not in self.params and any(is_amount(row.get(key)) for row in self.rows)
+        ]
+
+
+def _short(key: str) -> str:
+    return key.removeprefix(PARAMS) if key.startswith(PARAMS) else key.removeprefix(RESULT)
+
+
+def read_runs(runs: Sequence[RunFolder]) -> Data:
+    notes: list[str] = []
+    return Data(
+        [row for run in runs for row in (_of_benchmark if run.kind == "bench" else _of_sweep)(run, notes)],
+        notes,
+    )
+
+
+def _of_sweep(run: RunFolder, notes: list[str]) -> Iterator[Row]:
+    store = Store(run)
+    numbers, counts = results.finished_cells(store), store.counts()
+    if counts.queued:
+        notes.append(f"{run.name}: {counts.queued:,} of {plural(counts.total, 'cell')} have not finished.")
+    if retired := sum(store.cells[number].retired for number in numbers):
+        notes.append(f"{run.name}: this includes {plural(retired, 'cell')} that its files no longer have.")
+    for row in results.rows(store, numbers):
+        params, result = row.pop("params"), row.pop("result")
+        yield results.flatten(result, "result", results.flatten(params, "params", {"run": run.name} | row))
+
+
+def _of_benchmark(run: RunFolder, notes: list[str]) -> Iterator[Row]:
+    from ...bench import rows
+    from ...bench.summary import numbers_of
+
+    out = rows.out_of(run)
+    good = rows.read_rows(out)
+    made_good = {(rows.identity_of(row), row["repeat"]) for row in good}
+    failed = {(rows.identity_of(row), row["repeat"]): row for row in rows.read_rows(rows.failed_path(out))}
+    if left := sum(run.info.get("counts", {}).get(key, 0) for key in ("queued", "running")):
+        notes.append(f"{run.name}: {plural(left, 'repeat')} have not finished.")
+    for status, chosen in (("ok", good), ("failed", [failed[key] for key in failed if key not in made_good])):
+        for row in chosen:
+            name = f"design{row['design_index']}-repeat{row['repeat']}"
+            own = {
+                "run": run.name,
+                "name": name,
+                "status": status,
+                "design_index": row["design_index"],
+                "repeat": row["repeat"],
+            }
+            results.flatten(rows.design_of(row), "params", own)
+            yield own | {RESULT + key: value for key, value in numbers_of(row).items() if status == "ok"}
