@@ -48,7 +48,9 @@ def test_every_task_flag_and_key_is_documented():
 
 def test_every_link_leads_somewhere():
     for page, text in PAGES.items():
-        for file, heading in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", BLOCK.sub("", text)):
+        for file, heading in re.findall(
+            r"\]\(([^)#:]+)(?:#([^)]+))?\)", re.sub(r"`[^`\n]*`", "", BLOCK.sub("", text))
+        ):
             target = (page.parent / file).resolve()
             assert target.exists(), f"{page.name}: {file}"
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
