@@ -26,7 +26,7 @@ from .formula import Formula
 
 _KEYS = (
     *("command", "name", "cost", "params", "grid", "cells", "expand", "outputs"),
-    *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file"),
+    *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file", "collect"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
 _KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
@@ -108,13 +108,19 @@ def _read(
     return SweepFile(path, keys, cells, outputs, settings, given)
 
 
-def _result_file(value: Value) -> str:
+def _in_out(value: Value, what: str) -> str:
     path = PurePosixPath(value.text().strip().removeprefix("{out}/"))
     if path.is_absolute() or not path.parts or ".." in path.parts or str(path).startswith("~"):
-        raise value.error(f"expected a file inside {{out}}, such as metrics.json, found {value.text()!r}")
+        raise value.error(f"expected {what}, found {value.text()!r}")
     if re.search(r"\{.*\}", str(path)):
         raise value.error("takes no placeholders: each cell has its own {out}, so one name serves them all")
     return str(path)
+
+
+def _collect(value: Value) -> list[str]:
+    if isinstance(value.data, bool):
+        raise value.error("expected a list of globs inside {out}. Write [] to collect only the log.")
+    return [_in_out(item, 'a glob inside {out}, such as "*.png"') for item in value.items()]
 
 
 def _output(value: Value) -> str:
@@ -143,7 +149,9 @@ def _file_settings(keys: Section, command_text: Value, params: set[str]) -> File
         "has_cost": "cost" in keys,
     }
     if "result_file" in keys:
-        settings["result_file"] = _result_file(keys["result_file"])
+        settings["result_file"] = _in_out(keys["result_file"], "a file inside {out}, such as metrics.json")
+    if "collect" in keys:
+        settings["collect"] = _collect(keys["collect"])
     return settings
 
 

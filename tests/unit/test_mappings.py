@@ -144,6 +144,15 @@ def test_a_result_file_lies_in_out():
             sweeps({"command": "x", "result_file": wrong})
 
 
+def test_collect_takes_globs_in_out():
+    given = [{}, {"collect": []}, {"collect": "*.png"}, {"collect": ["{out}/m/**", "logs/"]}]
+    read = sweeps(*({"command": "x"} | keys for keys in given))
+    assert [file.settings.get("collect") for file in read] == [None, [], ["*.png"], ["m/**", "logs"]]
+    for wrong in ("/*", ["../*"], ["{name}.pt"], False):
+        with pytest.raises(InputError, match=r"collect: .*\{out\}"):
+            sweeps({"command": "x", "collect": wrong})
+
+
 def test_each_layer_of_a_variable_that_names_itself_counts():
     hosts = {
         "project": {"env": {"P": "/project:$P", "Q": "/project"}},

@@ -32,6 +32,8 @@ Status = Literal["ok", "failed", "timeout", "stopped", "lost"]
 
 class _OptionalFileSettings(TypedDict, total=False):
     result_file: str
+    collect: list[str]
+    """Globs, relative to `{out}`, for the files that come home unasked. The log always does."""
 
 
 class FileSettings(_OptionalFileSettings):
