@@ -69,11 +69,9 @@ def _settle_in(session: Session) -> None:
 
 
 def _answer(session: Session, request: Envelope) -> Success | Failure:
-    module, _, function = request["op"].rpartition(".")
-    loaded = __import__(f"{__package__}.{module}", fromlist=[function])
-    operation = HANDLERS.get(request["op"]) or getattr(loaded, function)  # UNTYPED
+    __import__(f"{__package__}.{request['op'].rpartition('.')[0]}")  # which registers its handlers
     try:
-        return Success(reply=operation(session, **request["args"]))
+        return Success(reply=HANDLERS[request["op"]](session, **request["args"]))
     except BrokenPipeError:
         raise
     except RefusedError as error:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .errors import RefusedError
-from .locks import locked as locked  # UNTYPED
 from .wire import CHUNK, write_all
 
 

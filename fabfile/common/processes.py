@@ -35,21 +35,6 @@ def new_mark() -> str:
     return "FABFLEET_MARK_" + os.urandom(8).hex()
 
 
-def spawn(argv: list[str], env: Mapping[str, str], cwd: str, stdout: int, stderr: int) -> int:  # UNTYPED
-    return children.spawn(argv, env, cwd, stdout, stderr).pid
-
-
-def detach(argv: list[str], log: str, env: Mapping[str, str] | None = None) -> int:  # UNTYPED
-    return children.detach(argv, log, env).pid
-
-
-find_program = children.find_program  # UNTYPED
-
-
-def exit_code(status: int) -> int:  # UNTYPED
-    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
 def supervise() -> None:
     """Readies this process to run many others for a long time. Their orphans will count as its descendants."""
     allow_more_files()

@@ -154,20 +154,6 @@ class AgentClient:
     ) -> Reply:
         return cast(Reply, self._exchange(request.envelope(), None, on_frame, timeout))
 
-    def untyped_call(self, op: str, /, **args: Any) -> Any:  # UNTYPED
-        return self.untyped_stream(op, args)
-
-    def untyped_stream(  # UNTYPED
-        self,
-        op: str,
-        args: dict[str, Any],
-        *,
-        send: Iterable[bytes] | None = None,
-        on_frame: Callable[[Any], None] | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        return self._exchange({"op": op, "args": args}, send, on_frame, timeout)
-
     def _exchange(
         self,
         envelope: Envelope,

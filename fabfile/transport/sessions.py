@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..errors import FleetError, NodeError, UnreachableError
 from ..inventory.inventory import SshSettings
@@ -87,9 +87,6 @@ class SessionPool:
 
     def call(self, alias: str, request: Request[Reply]) -> Reply:
         return self.use(alias, lambda agent: agent.call(request, timeout=_ANSWER_SECONDS))
-
-    def untyped_call(self, alias: str, op: str, /, **args: Any) -> Any:
-        return self.use(alias, lambda agent: agent.untyped_stream(op, args, timeout=_ANSWER_SECONDS))
 
     def each(
         self, work: Callable[[AgentClient], T], aliases: Iterable[str] | None = None, *, keep: bool = True
