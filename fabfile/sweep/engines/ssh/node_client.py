@@ -127,8 +127,9 @@ class NodeClient:
                 is_ready = self._supply(agent, has_code)
                 supply_at = math.inf if is_ready else time.monotonic() + _REFUSED_RETRY_SECONDS
             self._wake.clear()
+            orders = self._send(WantsOrders(alias))
             began = time.monotonic()
-            outlook, had_news = self._exchange(agent, receiver, self._send(WantsOrders(alias)))
+            outlook, had_news = self._exchange(agent, receiver, orders)
             # It asks less often while nothing happens, and is never busy for more than a part of the time.
             pause = _SHORTEST_PAUSE if had_news else min(_LONGEST_PAUSE, pause * 1.2)
             pause = max(pause, min(_LONGEST_PAUSE, outlook.seconds_queued / 10))
