@@ -91,7 +91,8 @@ class NodeConnection(fabric.Connection):  # type: ignore[misc]
     ) -> Iterator[None]:
         self.open()
         there = (remote_host, remote_port or local_port)
-        if self.node.local and there == (local_host, local_port):  # it would lead to itself
+        if self.node.local and there[1] == local_port and remote_host in ("localhost", "127.0.0.1"):
+            # The port is here already, and would lead to itself.
             yield
             return
         with Forwarder(self.node, self.settings, (local_host, local_port), there):

@@ -20,7 +20,7 @@ from ..config.placeholders import Command
 from ..debug import start_thread
 from ..errors import NodeError
 from ..inventory.node import Node
-from .channel import Channel, closing_on_interrupt
+from .channel import Channel
 from .connection import NodeConnection
 from .group import NodeGroup
 from .script import RemoteScript, shell_path
@@ -65,7 +65,7 @@ def run_everywhere(
                     script.close()
                     feeder.join()
 
-    with contextlib.ExitStack() as stack, closing_on_interrupt():
+    with contextlib.ExitStack() as stack:
         # On disk, since it may be large and each node reads it at its own speed.
         spool = stack.enter_context(tempfile.TemporaryFile()) if stdin else None
         if stdin and spool:

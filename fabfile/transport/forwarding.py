@@ -22,8 +22,13 @@ from ..inventory.inventory import SshSettings
 from ..inventory.node import Node
 from . import ssh
 
+_MOST_VISITS = 128
+"""Each costs a process, and a node that is really this machine would forward to itself without end."""
+
 
 class Forwarder:
+    """Only `port` and `close` are public."""
+
     def __init__(
         self,
         node: Node,
@@ -60,13 +65,15 @@ class Forwarder:
         poller = select.poll()
         poller.register(self._listener, select.POLLIN)
         while not self._closed.is_set():
-            if poller.poll(100):
+            self._visits = [thread for thread in self._visits if thread.is_alive()]
+            if len(self._visits) >= _MOST_VISITS:
+                self._closed.wait(0.05)
+            elif poller.poll(100):
                 try:
                     visitor, _ = self._listener.accept()
                 except OSError as error:
                     self._closed.wait(0 if error.errno == errno.ECONNABORTED else 0.5)
                     continue
-                self._visits = [thread for thread in self._visits if thread.is_alive()]
                 self._visits.append(start_thread(functools.partial(self._serve, visitor)))
 
     def _serve(self, visitor: socket.socket) -> None:

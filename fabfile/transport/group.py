@@ -39,6 +39,11 @@ class NodeGroup(fabric.Group):  # type: ignore[misc]
 
     def each(self, work: Callable[[NodeConnection], R]) -> dict[str, R | NodeError]:
         """Does `work` on all nodes at once. By alias, what it returned or how that node failed."""
+        with closing_on_interrupt():
+            return self._each(work)
+
+    def _each(self, work: Callable[[NodeConnection], R]) -> dict[str, R | NodeError]:
+        """As `each`, but Ctrl-C leaves open what `work` has opened."""
         # Any dead nodes are among those without a login, so their timeouts run while the others answer.
         warm = ssh.logged_in([connection.node for connection in self], self[0].settings) if self else set()
         in_turn = sorted(self, key=lambda connection: connection.node.alias in warm)
@@ -75,8 +80,7 @@ class NodeGroup(fabric.Group):  # type: ignore[misc]
             except Exception as error:
                 return error
 
-        with closing_on_interrupt():
-            outcomes = self.each(attempt)
+        outcomes = self.each(attempt)
         result = fabric.GroupResult({connection: outcomes[connection.node.alias] for connection in self})
         if result.failed:
             raise GroupException(result)

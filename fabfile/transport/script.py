@@ -16,8 +16,10 @@ from .login import Login
 # One brace group, so that the shell has read all of it before anything else is sent. The status travels in a
 # marked line, because ssh's own status 255 could be the script's or a lost connection's. The watchdog ends
 # the login's own process group once the channel is gone: after Ctrl-C, a timeout or a lost connection.
-_FRAME = """{{ exec 3<&0; {setup}; trap : INT; printf '%s\\n' {marker}
-( trap '' TERM HUP PIPE; {until_closed}; kill -TERM 0; command -p sleep 2; kill -KILL 0 ) 2>/dev/null {quiet} &
+# The shell outlasts a script's own `kill 0`, so the watchdog kills it first, before it can dismiss the watchdog.
+_FRAME = """{{ exec 3<&0; {setup}; trap : INT TERM; printf '%s\\n' {marker}
+( trap '' TERM HUP PIPE; {until_closed}
+  kill -KILL $$; kill -TERM 0; command -p sleep 2; kill -KILL 0 ) 2>/dev/null {quiet} &
 watchdog=$!
 ( {script}
 ) {stdin} 3<&-
@@ -26,7 +28,7 @@ status=$?; kill -KILL $watchdog; {cleanup}; printf '\\377%s %s.' {marker} $statu
 _UNTIL_STDIN_CLOSES = "read line <&3"
 # When stdin is the script's, only a failing write shows that the channel is gone.
 _UNTIL_STDOUT_CLOSES = (
-    "while command -p sleep 1 >/dev/null 3<&- || exit; printf '\\377%s .' {marker}; do :; done"
+    "while command -p sleep 1 >/dev/null 3<&- || exit; kill -0 $$ && printf '\\377%s .' {marker}; do :; done"
 )
 
 

@@ -106,7 +106,7 @@ class SessionPool:
         group = NodeGroup.from_connections(
             self._connections[alias] for alias in dict.fromkeys(self.nodes if aliases is None else aliases)
         )
-        outcomes: dict[str, T | NodeError] = group.each(lambda connection: visit(connection.node.alias))
+        outcomes: dict[str, T | NodeError] = group._each(lambda connection: visit(connection.node.alias))
         return outcomes
 
     def log_in(self, aliases: Iterable[str] | None = None) -> dict[str, str]:

@@ -78,7 +78,8 @@ def ssh_options(node: Node, settings: SshSettings, *overrides: str) -> list[str]
     if _can_use_users_master(node, settings):
         options.append("ControlMaster=no")
     elif settings.multiplex:
-        persist = math.ceil(settings.persist) or "no"
+        # Never 0 or "no": the first shell would be the master itself, and take the others down when it ends.
+        persist = max(1, math.ceil(settings.persist))
         options += ["ControlMaster=auto", f"ControlPersist={persist}", control_path(node, settings)]
     return [*_login_words(node, settings), *(word for option in options for word in ("-o", option))]
 

@@ -17,7 +17,7 @@ from fabfile import Cluster, UnreachableError
 from support import processes
 from support.fleet import BIN, REPOSITORY
 from support.sshd import free_port
-from support.waiting import need, wait_until
+from support.waiting import lacking, need, wait_until
 
 STUBBORN = "trap '' TERM HUP; sleep 600 & echo $! > ~/started; wait"
 
@@ -47,6 +47,34 @@ def test_any_login_shell_and_startup_files_that_print(fleet, cluster, shell):
     assert result.stdout == f"Name? ~.\r\n{home}\r\n"
     c.put(io.BytesIO(b"\xff\0"), "~/file")
     assert c.get("~/file", io.BytesIO()).local.getvalue() == b"\xff\0"
+
+
+@pytest.mark.parametrize("sh", ["dash", "bash"])
+def test_signals_inside_a_command_under_either_bin_sh(fleet, cluster, sh):
+    server = fleet.add_node("a", ordinary=True, shell=need("bash"))
+    if not hasattr(server, "namespace"):
+        lacking("root, to give a node another /bin/sh")
+    server.namespace.sh(f"mount --bind {need(sh)} /bin/sh")
+    c = cluster().connection("a")
+    result = c.run("echo out; echo err >&2", hide=True)
+    assert (result.stdout, result.stderr) == ("out\n", "err\n")
+    for stdin in (False, io.StringIO()):
+        assert c.run("sleep 600 & kill 0", warn=True, hide=True, in_stream=stdin).exited == 143
+    ctrl_c = [Responder("ready", "\x03")]
+    waiting = "trap 'exit 9' INT; echo ready; while :; do sleep 0.05; done"
+    assert c.run(waiting, pty=True, watchers=ctrl_c, warn=True, hide=True).exited == 9
+    with pytest.raises(UnreachableError):
+        c.run("kill -KILL $PPID", hide=True)
+
+
+def test_commands_outlive_the_one_that_made_the_login(fleet, cluster):
+    fleet.configure(ssh={"persist": 0})
+    home = fleet.add_node("a").home
+    c = cluster().connection("a")
+    first, second = (c.run(f"until [ -e {n} ]; do sleep 0.02; done", asynchronous=True) for n in "12")
+    for name, promise in {"1": first, "2": second}.items():
+        (home / name).touch()
+        assert promise.join().ok
 
 
 def test_large_output_and_input_keep_every_letter(fleet, cluster):

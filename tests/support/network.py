@@ -20,6 +20,7 @@ class Namespace:
             ["unshare", *kinds, "sh", "-c", "echo ready; exec cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env={"PATH": SEARCH_PATH},
         )
         if not self._holder.stdout.readline():
             lacking("permission to make namespaces")

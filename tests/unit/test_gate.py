@@ -9,9 +9,9 @@ from fabfile.transport.gate import FifoSemaphore
 from support.waiting import wait_until
 
 
-def queue_up(places, served, name):
+def queue_up(slots, served, name):
     def take_a_turn():
-        with places:
+        with slots:
             served.append(name)
 
     thread = threading.Thread(target=take_a_turn, daemon=True)
@@ -20,24 +20,24 @@ def queue_up(places, served, name):
 
 
 def test_a_newcomer_does_not_overtake_those_who_wait():
-    places, served = FifoSemaphore(1), []
-    with places:
+    slots, served = FifoSemaphore(1), []
+    with slots:
         for name in "abc":
-            queue_up(places, served, name)
+            queue_up(slots, served, name)
         assert served == []
-    with places:
+    with slots:
         assert served == ["a", "b", "c"]
 
 
-def test_ctrl_c_while_waiting_loses_no_place(monkeypatch):
+def test_ctrl_c_while_waiting_loses_no_slot(monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    places, served = FifoSemaphore(1), []
-    with places:
+    slots, served = FifoSemaphore(1), []
+    with slots:
         with monkeypatch.context() as patch:
             patch.setattr(threading.Event, "wait", interrupt)
-            with pytest.raises(KeyboardInterrupt), places:
+            with pytest.raises(KeyboardInterrupt), slots:
                 pass
-        queue_up(places, served, "next")
+        queue_up(slots, served, "next")
     wait_until(lambda: served == ["next"])
