@@ -10,7 +10,7 @@ import fabric
 from fabric.exceptions import GroupException
 from invoke.config import Config
 
-from ..common.limits import allow_more_files as allow_more_files
+from ..common.limits import allow_more_files
 from ..debug import start_thread
 from ..errors import NodeError
 from ..inventory.inventory import SshSettings
