@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from ...common import processes
 from ...common.command import expand_home
 from ...common.files import read_json
+from ...protocol.gang.record import State
 from ...protocol.rental.runs import CountUncollected, FindRuns, FoundRun
 from ...protocol.request import handles
 from ..reservations import Reservations
@@ -46,8 +47,8 @@ def find_runs(session: Session, workdirs: list[str]) -> list[FoundRun]:
 
 
 def _gang_is_running(folder: str) -> bool:
-    state = read_json(os.path.join(folder, "state.json"), {})
-    return "keeper" in state and "ending" not in state and processes.is_alive(state["keeper"])
+    state: State | None = read_json(os.path.join(folder, "state.json"))
+    return state is not None and "ending" not in state and processes.is_alive(state["keeper"])
 
 
 @handles(CountUncollected)
