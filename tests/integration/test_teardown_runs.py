@@ -2,8 +2,9 @@
 
 import shutil
 
+from support.fleet import REPOSITORY
 from support.rental import column, rental_fixture  # noqa: F401
-from support.waiting import wait_until
+from support.waiting import lacking, wait_until
 
 RENTED = ("--inventory", "rented.yaml")
 
@@ -39,7 +40,10 @@ def test_a_sweep_is_named_while_it_runs_and_until_it_is_collected(rental, trace)
 
 
 def test_running_work_is_found_without_its_folder_and_in_any_workdir(rental, trace):
-    fleet = rental.fleet
+    fleet, oldest_python = rental.fleet, REPOSITORY / ".venv" / "python3.9"
+    if not oldest_python.exists():
+        lacking("Python 3.9")
+    fleet.configure(bootstrap={"python": str(oldest_python)})
     rental.add_node()
     rental.bootstrap("--write-hosts", "rented.yaml")
     fleet.run("launch", *RENTED, "--run", "train", "--detach", "--cmd", trace.gate())
