@@ -136,6 +136,7 @@ class Sync:
             ],
             input=b"\0".join(os.fsencode(f"./{path}") for path in paths),
             cwd=self.tree.root,
+            env=ssh.environment(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
