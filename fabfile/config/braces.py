@@ -13,6 +13,7 @@ from .value import Value
 _INSIDE = r"""([^{}\n"'`\\$]{1,500})"""
 _BRACES = re.compile(rf"\{{\{{{_INSIDE}\}}\}}|\{{{_INSIDE}\}}")
 _NAME = re.compile(r"[^\W\d][\w.-]*")
+_DOTTED_OR_DASHED = re.compile(r"\w+[.-]\w")
 _PYTHON_TEMPLATE = re.compile(
     r"""(?<![^\s(\[{,=+:*])(?:[fF][rR]?|[rR][fF])(?:("{3}|'{3})(?s:.*?)\1|(\\?["']).*?(?<!\\)\2)"""
     r"""|(?<=")[^"\n]*"(?=\.format\()|(?<=')[^'\n]*'(?=\.format\()"""
@@ -44,16 +45,28 @@ class BraceFinder:
         self._contexts = contexts
 
     def __iter__(self) -> Iterator[Braces]:
-        for match in _BRACES.finditer(self._text):
-            braces = Braces(match.start(), match.end(), match[1] or match[2], bool(match[1]))
-            if self._contexts and self._contexts[braces.start] is Context.COMMENT:
-                continue
+        for braces in self._candidates():
             if braces.is_escaped:
                 if _NAME.fullmatch(braces.field) or self._is_ours(braces):
                     yield braces
-            elif not self._text.endswith("$", 0, braces.start) and self._is_ours(braces):
+            elif self._is_ours(braces):
                 self._check(braces.field)
                 yield braces
+
+    def near_misses(self) -> Iterator[tuple[str, str]]:
+        """Fields that stay as they are, such as `{LR:.3f}`, each with the known name that it resembles."""
+        for braces in self._candidates():
+            if braces.is_escaped or self._is_ours(braces) or self._in_python_template(braces.start):
+                continue
+            if name := resembled_name(braces.field, self._known):
+                yield braces.field, name
+
+    def _candidates(self) -> Iterator[Braces]:
+        for match in _BRACES.finditer(self._text):
+            is_comment = self._contexts and self._contexts[match.start()] is Context.COMMENT
+            is_variable = match[2] and self._text.endswith("$", 0, match.start())
+            if not is_comment and not is_variable:
+                yield Braces(match.start(), match.end(), match[1] or match[2], bool(match[1]))
 
     def _is_ours(self, braces: Braces) -> bool:
         """Whether it is a placeholder, or was meant as one."""
@@ -62,7 +75,10 @@ class BraceFinder:
             return True
         if re.fullmatch(r"[\d,.]+", field):  # a count in a regular expression, or the shell's {1..3}
             return False
-        is_near = name_of(field, self._known) or resembled_name(field, self._known)
+        # Only a dotted or dashed near miss is refused. `{step:06d}` beside `n_step` may be the program's own.
+        is_near = name_of(field, self._known) or (
+            _DOTTED_OR_DASHED.match(field) and resembled_name(field, self._known)
+        )
         return bool(is_near) and not self._in_python_template(braces.start)
 
     def _in_python_template(self, at: int) -> bool:

@@ -5,12 +5,12 @@ the result of an expansion as syntax, so a value stays text whatever it holds.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..common.command import CommandSpec, ShellScript, quote, shell_variable
-from ..errors import InputError
+from ..errors import InputError, Say
 from .braces import BraceFinder
 from .command_size import fields_of, size_problem
 from .fields import FieldError, field_text, is_optional, name_of
@@ -30,6 +30,12 @@ class Command:
     names: frozenset[str] = frozenset()
     """The names whose values it reads. For `{opt.lr:.3f}` that is `opt`."""
     place: str = field(default="the command", compare=False)
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """About what is probably a mistake, but may be meant."""
+
+    def warn(self, say: Say) -> None:
+        for warning in self.warnings:
+            say(f"warning: {self.place}: {warning}")
 
     def values(self, known: Mapping[str, Any], subject: str = "") -> dict[str, str]:
         """The texts that a node needs to fill it in, or an InputError about `subject`, such as "design 2".
@@ -68,7 +74,21 @@ def compile_command(value: Value, known: Collection[str], on_node: Collection[st
         spec = _compile_script(_as_word(value), known, on_node)
     if problem := size_problem(spec, {}, {}):
         raise value.error(problem)
-    return Command(spec, frozenset(name_of(text, known) or text for text in fields_of(spec)), value.place)
+    names = frozenset(name_of(text, known) or text for text in fields_of(spec))
+    return Command(spec, names, value.place, tuple(dict.fromkeys(_warnings(value, known))))
+
+
+def _warnings(command: Value, known: Collection[str]) -> Iterator[str]:
+    for word in map(_as_word, command.items()):
+        contexts = None if isinstance(command.data, list) else contexts_of(word.text())
+        spaces = re.finditer("[\u00a0\u202f]", word.text())
+        if contexts and any(contexts[space.start()] is Context.BARE for space in spaces):
+            yield (
+                "holds a no-break space, as text pasted from a page may, and the shell does not split words "
+                "there. Type a plain space, or put quotes around it."
+            )
+        for text, name in BraceFinder(word, known, (), contexts).near_misses():
+            yield f"{{{text}}} is not a placeholder, and is passed on as it is. Did you mean '{name}'?"
 
 
 def compile_text(value: Value, known: Collection[str], on_node: Collection[str] = ()) -> list[str]:
@@ -123,11 +143,6 @@ def _compile_script(value: Value, known: Collection[str], on_node: Collection[st
     if not text.strip():
         raise value.error("the command is empty")
     contexts = contexts_of(text)
-    if any(contexts[space.start()] is Context.BARE for space in re.finditer("[\u00a0\u202f]", text)):
-        raise value.error(
-            "holds a no-break space, as text pasted from a page may, and the shell does not split words there. "
-            "Type a plain space, or put quotes around it."
-        )
     names: list[str] = []
     script, done = "", 0
     for start, end, inside, is_escaped in BraceFinder(value, known, on_node, contexts):

@@ -177,7 +177,6 @@ BAD_SWEEPS = {
     "command: {python} x": "s.yaml:1: not valid YAML",
     "command: x\ngrid:\n  a: 1\n\tb: 2": "indented with a tab",
     "command: x\ngrid:\n  a:\u00a01\n  b: 2": "Line 3 has a no-break space",
-    "command: run\u00a0--fast": "s.yaml:1: command: holds a no-break space",
     "```yaml\ncommand: x\n```": "code fence",
     "command: x\n---\ncommand: y": "a second document",
     "command: !!python/object x": "not supported",

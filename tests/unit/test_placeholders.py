@@ -139,6 +139,7 @@ NOT_FIELDS = [
     "{x:.2f} {a.b} {self.name} {not-one} {a[0]} {x?}",
     "{epoch:02d}-{val_loss:.2f}.ckpt",
     "opt={lr:0.1} {n:5} {n: 5} {n:n} {lr:1e-3,n:2} {kind:.kind}",
+    "{LR:.3f} {size:04d} {names[0]} {nodes:3d} {seeds?} {kinds?--kind} {{LR:.3f}}",
     "{n++} {n=1} {n+=1} { n } {1..3} a{2,3} {n-1}",
 ]
 
@@ -150,6 +151,30 @@ def test_keys_and_formats_are_filled_in_and_other_braces_stay(text):
     assert run_cells(command=["printf", "%s", text], params=PARAMS) == expected
     assert run_cells(command='printf %s "$V"', env={"V": text}, params=PARAMS) == expected
     assert [cell.name for cell in read_sweep(command="x", name=text, params=PARAMS).cells] == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "printed", "warning"),
+    [
+        ("printf %s a\u00a0b", "a\u00a0b", "holds a no-break space"),
+        ("printf %s 'a\u00a0b'", "a\u00a0b", None),
+        (["printf", "%s", "a\u00a0b"], "a\u00a0b", None),
+        (
+            "printf %s {LR:.3f}",
+            "{LR:.3f}",
+            "is passed on as it is. Did you mean 'lr'",
+        ),
+        (["printf", "%s", "{kinds?}"], "{kinds?}", "Did you mean 'kind'"),
+        ("printf %s {lr:.1f}{epoch:02d}${LR:+x}", "0.1{epoch:02d}", None),
+    ],
+)
+def test_a_likely_mistake_that_may_be_meant_runs_with_a_warning(command, printed, warning):
+    said = []
+    read_sweep_files([Value.of({"command": command, "params": PARAMS}, "s")], Inventory(None), said.append)
+    assert [line.startswith("warning: s: command: ") and warning in line for line in said] == [True] * bool(
+        warning
+    )
+    assert run_cells(command=command, params=PARAMS) == [printed]
 
 
 SCRIPT = """x, lr, out = 1, {lr} * 2, 3j
@@ -189,7 +214,6 @@ def test_an_unquoted_field_in_a_yaml_list_is_a_placeholder(tmp_path):
         ("{train.batchsize}", "unknown placeholder {train.batchsize}. Did you mean 'train.batch_size'"),
         ("{train.workers}", "unknown placeholder {train.workers}"),
         ("{train-batch-size:d}", "Did you mean 'train.batch_size'"),
-        ("{LR:.3f}", "Did you mean 'lr'"),
         ("{opts.lr}", "Did you mean 'opt'"),
         ("{opt.beta}", "{opt.beta} of cell 0: opt has no key 'beta'. Did you mean 'betas'"),
         ("{opt.LR?--lr}", "opt has no key 'LR'"),
