@@ -90,6 +90,12 @@ class Value:
     def port(self) -> int:
         return self.integer(1, 65535)
 
+    def number(self) -> float:
+        number = self._float("a finite number")
+        if not math.isfinite(number):
+            raise self._expected("a finite number")
+        return number
+
     def positive(self) -> float:
         number = self._float("a number above 0")
         if not 0 < number < math.inf:

@@ -1,4 +1,4 @@
-"""The parameters of a sweep file's cells: from `grid` and `cells`, or from the user's own function."""
+"""The parameters of a sweep file's cells: from `grid`, `cells` and `sample`, or from the user's own function."""
 
 import contextlib
 import itertools
@@ -7,14 +7,15 @@ import math
 import pickle
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config.grid import read_axis
 from ..config.value import Section, Value
 from ..errors import Say
 from ..inventory.inventory import Project
 from .cells import MAX_CELLS, canonical
+from .sampling import Sample
 
 Params = dict[str, Any]
 
@@ -58,23 +59,31 @@ def too_many(origin: Value) -> Exception:
 def from_grid(keys: Section, room: int) -> list[Params]:
     """`room` is how many more cells the run may have."""
     shared = _params(keys.or_blank("params"))
-    axes = {name: _axis(value) for name, value in keys.or_blank("grid").entries().items()}
+    axes = {name: read_axis(value) for name, value in keys.or_blank("grid").entries().items()}
+    sample = keys.optional("sample", Sample)
+    ranges = sample.ranges if sample else {}
     rows = [_params(row) for row in keys["cells"].items()] if "cells" in keys else [{}]
     if not rows:
         raise keys["cells"].error("is empty")
+    if both := sorted(ranges.keys() & axes.keys()):
+        raise keys["sample"].error(f"sets '{both[0]}', which the grid sets too")
     for row, origin in zip(rows, keys.or_blank("cells").items(), strict=False):
-        if both := sorted(row.keys() & axes.keys()):
-            raise origin.error(f"sets '{both[0]}', which the grid sets too")
-    count = len(rows) * math.prod(map(len, axes.values()))
+        for key, names in (("grid", axes.keys()), ("sample", ranges.keys())):
+            if both := sorted(row.keys() & names):
+                raise origin.error(f"sets '{both[0]}', which the {key} sets too")
+    count = len(rows) * math.prod(map(len, axes.values())) * (sample.count if sample else 1)
     if count > room:
-        raise too_many(keys.get("grid") or keys.or_blank("cells"))
-    listed = {name: points for name, points in axes.items() if isinstance(points, list)}
-    _check_size(keys, count, shared, {"cells": rows} | {f"grid.{name}": listed[name] for name in listed})
-    return [
+        raise too_many(keys.get("sample") or keys.get("grid") or keys.or_blank("cells"))
+    listed = {f"grid.{name}": points for name, points in axes.items() if isinstance(points, list)}
+    drawn = {f"sample.ranges.{name}": [{name: v} for v in each.values] for name, each in ranges.items()}
+    _check_size(keys, count, shared, {"cells": rows} | listed | drawn)
+    crossed = [
         shared | row | dict(zip(axes, point, strict=True))
         for row in rows
         for point in itertools.product(*axes.values())
     ]
+    # The draw varies slowest, so a higher count moves no cell's index.
+    return [row | draw for draw in sample.draws() for row in crossed] if sample else crossed
 
 
 def _check_size(keys: Section, count: int, shared: Params, choices: dict[str, list[Any]]) -> None:
@@ -91,22 +100,6 @@ def _check_size(keys: Section, count: int, shared: Params, choices: dict[str, li
 
 def _params(mapping: Value) -> Params:
     return {name: value.plain() for name, value in mapping.entries().items()}
-
-
-def _axis(value: Value) -> Sequence[Any]:
-    points: Sequence[Any]
-    if isinstance(value.data, dict):
-        bounds = value.section(["range"]).required("range")
-        numbers = [item.integer(-(2**62), 2**62) for item in bounds.items()]
-        if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
-            raise bounds.error("expected a count, [start, stop] or [start, stop, step]")
-        points = range(*numbers)
-    else:
-        listed = value if isinstance(value.data, list) else Value([value], value.source)
-        points = listed.plain()
-    if not points:
-        raise value.error("has no values, so there would be no cells")
-    return points
 
 
 def from_function(

@@ -25,7 +25,7 @@ from .expansion import Params, from_function, from_grid
 from .formula import Formula
 
 _KEYS = (
-    *("command", "name", "cost", "params", "grid", "cells", "expand", "outputs"),
+    *("command", "name", "cost", "params", "grid", "cells", "sample", "expand", "outputs"),
     *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file", "collect"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
@@ -49,7 +49,7 @@ class SweepFile:
 
 
 def read_sweep_files(given: list[Value], inventory: Inventory, say: Say = lambda _: None) -> list[SweepFile]:
-    """Each of `given` is a path, or a mapping with a file's keys. `say` gets what `expand` functions print."""
+    """Each of `given` is a path, or a mapping with a file's keys. `say` gets warnings, and what `expand` prints."""
     defaults = inventory.keys.or_blank("sweep").section(_KEYS)
     files = []
     room = MAX_CELLS
@@ -87,7 +87,7 @@ def _read(
     if "expand" not in defaults:
         document = load_yaml(source, path) if isinstance(source, Path) else source
         has_expand = "expand" in document.section(["expand"], others=True)
-        ours = [key for key in _KEYS if not has_expand or key not in ("grid", "cells")]
+        ours = [key for key in _KEYS if not has_expand or key not in ("grid", "cells", "sample")]
         keys = document.section(ours, others=has_expand).over(defaults, merge=["env", "params", "slurm"])
     command = keys.required("command")
     given = None if isinstance(source, Path) else source.plain()
@@ -97,7 +97,7 @@ def _read(
     else:
         rows = from_grid(keys, room)
     params = {name for names in {tuple(row) for row in rows} for name in names}
-    settings = _file_settings(keys, command, params)
+    settings = _file_settings(keys, command, params, say)
     if "config" in set(settings["names"]) - params:
         if given is not None:
             raise command.error("uses {config}, but this sweep is a mapping, so there is no file to name")
@@ -129,10 +129,11 @@ def _output(value: Value) -> str:
     return value.inner_path()
 
 
-def _file_settings(keys: Section, command_text: Value, params: set[str]) -> FileSettings:
+def _file_settings(keys: Section, command_text: Value, params: set[str], say: Say) -> FileSettings:
     known = params | _KNOWN_EARLY | _KNOWN_ON_THE_NODE | {"name"}
     on_node = _KNOWN_ON_THE_NODE - params
     command = compile_command(command_text, known, on_node)
+    command.warn(say)
     variables = keys.or_blank("env").variables()
     env = {name: compile_text(value, known, on_node) for name, value in variables.items()}
     used = set(fields_of(command.spec)).union(*(parts[1::2] for parts in env.values()))

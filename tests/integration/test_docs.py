@@ -8,7 +8,7 @@ import pytest
 from fabfile import ns
 from fabfile.bench import settings
 from fabfile.inventory import inventory, node, slurm_settings
-from fabfile.sweep import files
+from fabfile.sweep import files, sampling
 from support.fleet import BIN, REPOSITORY
 
 PAGES = {path: path.read_text() for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
@@ -42,6 +42,7 @@ def test_every_task_flag_and_key_is_documented():
     flags = {f"--{flag.names[0]}" for task in ns.tasks.values() for flag in task.get_arguments()}
     keys = {*inventory._KEYS, *inventory._SSH_KEYS, *inventory._PROJECT_KEYS, *node.NODE_KEYS}
     keys |= {*files._KEYS, *settings._KEYS, *slurm_settings.SLURM_KEYS}
+    keys |= {*sampling.SAMPLE_KEYS, *sampling.RANGE_KINDS}
     assert [flag for flag in flags if not re.search(rf"{flag}(?![\w-])", manual)] == []
     assert [name for name in (*ns.task_names, *keys) if not re.search(rf"(`|## ){name}\b", manual)] == []
 

@@ -16,6 +16,20 @@ def test_after_a_grid_is_widened_only_the_new_cells_run(fleet, trace):
     assert "changed" not in done.stderr
 
 
+def test_after_a_samples_count_is_raised_only_the_new_draws_run(fleet):
+    fleet.add_local("a", slots=2)
+    sweep = "command: echo {cell} {lr}\nsample: {count: %d, ranges: {lr: {log_uniform: [1e-5, 1e-1]}}}"
+    fleet.write("s.yaml", sweep % 2)
+    fleet.run("scatter", "--configs", "s.yaml")
+    before = fleet.rows()
+    fleet.write("s.yaml", sweep % 3)
+    fleet.run("resume")
+    *kept, new = fleet.rows()
+    assert kept == before
+    assert (fleet.root / "results/latest/cells/s_lr=7.5671e-05/fabfleet.log").read_text() == "2 7.5671e-05\n"
+    assert new["params"] == {"lr": 7.5671e-05}
+
+
 def test_failed_cells_run_again_with_todays_code_and_the_change_is_pointed_out(fleet, trace):
     fleet.add_nodes(a=1)
     fleet.write("check.sh", "echo broken; [ $1 != 1 ]")
