@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import Say
 from .base import ClusterBase, public
-from .options import Options, PathLike
+from .options import PathLike
 
 if TYPE_CHECKING:
     from .run_status import RunStatus
@@ -60,20 +60,24 @@ class NodeMethods(ClusterBase):
     @public
     def status(self, run: str | None = None) -> ClusterStatus:
         """Each node's load and free room, and how far the runs are, or only the one named."""
-        from ..runs.folder import find_run, list_runs
+        from ..runs.folder import list_runs
         from ..runs.overview import survey
         from .handles import open_handle
-        from .run_status import status_of
+        from .recovery import RunSearch
+        from .run_status import probed_status, status_of
+        from .runs import find_folder
 
         scope, inventory = self._scope, self._scope.inventory
-        name = Options("status", run=run).get("run")
-        runs = [find_run(inventory.project, name)] if name else list_runs(inventory.project)
+        runs = list_runs(inventory.project) if run is None else [find_folder(scope, run)]
         handles = [
             open_handle(each, scope) for each in runs if not each.finished or each in runs[-_RECENT_RUNS:]
         ]
-        nodes = survey(
-            inventory, scope.nodes if scope.names_nodes or inventory.nodes or not runs else [], handles
-        )
-        return ClusterStatus(
-            [NodeStatus(**node) for node in nodes], [status_of(handle) for handle in handles]
-        )
+        chosen = scope.nodes if scope.names_nodes or inventory.nodes or not runs else []
+        search = RunSearch(scope)
+        nodes = survey(inventory, chosen, handles, search.ask if run is None else lambda agent: None)
+        found = [status_of(handle) for handle in handles]
+        if run is None:
+            rebuilt = search.ask_submitters().rebuild(lambda each: each.is_alive)
+            found += [probed_status(open_handle(each, scope)) for each in rebuilt]
+            found += [each.status() for each in search.missing[-_RECENT_RUNS:]]
+        return ClusterStatus([NodeStatus(**node) for node in nodes], found)

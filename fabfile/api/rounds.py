@@ -99,6 +99,10 @@ def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
         for path in run.info["configs"]
     ]
     configs = options.read("configs", Value.items, stored)
+    if not configs:
+        raise InputError(
+            f"the nodes did not keep the sweep files' names of {run.name}. Give them with --configs."
+        )
     round = Round.read(engine, configs, no_sync="no-sync" in options, detach="detach" in options)
     round.begin(store)
     if given := _mappings(round):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .base import ClusterBase, public
+from ..errors import InputError
+from .base import ClusterBase, Scope, public
 from .options import Options
 from .results import Names, results_of
 
 if TYPE_CHECKING:
     from ..reports.results.query import Results
+    from ..runs.folder import RunFolder
     from ..runs.handle import Cleaned
     from .run import Run
 
@@ -26,14 +29,28 @@ class RunMethods(ClusterBase):
 
     @public
     def clean_all(self, *, force: bool = False, dry_run: bool = False) -> dict[str, Cleaned]:
-        """`Run.clean` for every finished run, by name."""
+        """`Run.clean` for every finished run, and for every run that only the nodes have, by name."""
+        from ..common.files import remove_tree
         from ..runs.folder import list_runs
+        from .recovery import RunSearch
         from .run import Run
 
-        finished = [
-            Run(self._scope, each) for each in list_runs(self._scope.inventory.project) if each.finished
-        ]
-        return {run.name: run.clean(force=force, dry_run=dry_run) for run in finished}
+        scope, search = self._scope, RunSearch(self._scope).ask_nodes()
+        ended = {run.parts[0].id for run in search.missing if not run.is_alive}
+        borrowed = [run for run in search.rebuild(lambda run: True) if run.id in ended]
+        cleaned = {}
+        for folder in list_runs(scope.inventory.project):
+            if folder.finished or folder.info.get("recovered"):
+                cleaned[folder.name] = Run(scope, folder).clean(force=force, dry_run=dry_run)
+            else:
+                scope.say(f"{folder.name} has not finished, and is kept.")
+        # These were deleted here and hold no results, so they do not come back just for being cleaned.
+        for folder in borrowed:
+            if folder.kind == "sweep" or dry_run:
+                remove_tree(str(folder.path))
+        for folder in list_runs(scope.inventory.project)[-1:] if borrowed else ():
+            folder.make_latest()
+        return cleaned
 
     @public
     def results(
@@ -77,8 +94,36 @@ class RunMethods(ClusterBase):
         stopped_too: bool = False,
     ) -> Run:
         """With `ask`, several unfinished runs are a question, and not a reason to take the latest."""
-        from ..runs.folder import find_run
         from .run import Run
 
-        given = Options("open_run", run=name).get("run")
-        return Run(self._scope, find_run(self._scope.inventory.project, given, ask, kinds, stopped_too))
+        return Run(self._scope, find_folder(self._scope, name, ask, kinds, stopped_too))
+
+
+def find_folder(
+    scope: Scope,
+    name: str | None,
+    ask: Callable[[list[str]], str] | None = None,
+    kinds: Collection[str] = (),
+    stopped_too: bool = False,
+) -> RunFolder:
+    """Looks in results/, and asks the nodes only if the run is not there."""
+    from ..runs.folder import LATEST, find_run, is_run, list_runs
+
+    project = scope.inventory.project
+    given = Options("open_run", run=name).get("run")
+    named = given if given and given.text() != LATEST else None
+    if named:
+        is_here = is_run(project.results / Path(named.text()).name)
+    else:
+        # A task that steers a run needs one that goes on, and only the nodes may know of that.
+        steers = ask is not None or list(kinds) == ["sweep"]
+        is_here = any(not (steers and run.finished) or stopped_too for run in list_runs(project))
+    if is_here:
+        return find_run(project, given, ask, kinds, stopped_too)
+    from .recovery import recover_for, with_unreached
+
+    search = recover_for(scope, named, list(kinds) == ["sweep"])
+    try:
+        return find_run(project, given, ask, kinds, stopped_too)
+    except InputError as error:
+        raise with_unreached(error, search) from None

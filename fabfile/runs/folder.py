@@ -21,6 +21,7 @@ from ..inventory.node import Node
 
 FORMAT = 1
 LATEST = "latest"
+_NAME = re.compile(r"\w[\w.+=@ -]{0,99}")
 
 
 class RunFolder:
@@ -43,6 +44,22 @@ class RunFolder:
         write_json(str(path / "state" / "run.json"), basics | fresh | info, durable=True)
         run = cls(path)
         run.make_latest()
+        return run
+
+    @classmethod
+    def recreate(
+        cls, project: Project, name: str, kind: str, id: str, created: float, **info: Any
+    ) -> RunFolder:
+        """For a run that was found on its nodes. If another run has its name now, its id names it, or the date."""
+        free = (
+            each
+            for each in (name, id)
+            if _NAME.fullmatch(each) and not os.path.lexists(project.results / each)
+        )
+        chosen = next((Value(each, "a node") for each in free if each != LATEST), None)
+        earlier = list_runs(project)
+        run = cls.create(project, chosen, kind, id=id, created=created, recovered=True, **info)
+        max([run, *earlier], key=lambda each: float(each.info["created"])).make_latest()
         return run
 
     def reload(self) -> None:
@@ -136,7 +153,7 @@ def is_run(path: Path) -> bool:
 
 
 def run_name(name: Value) -> str:
-    if not re.fullmatch(r"\w[\w.+=@ -]{0,99}", name.text()) or name.text() == LATEST:
+    if not _NAME.fullmatch(name.text()) or name.text() == LATEST:
         raise name.error(
             f"'{name.text()}' cannot name a run. Use letters, digits and . _ -, and not '{LATEST}'."
         )

@@ -1,5 +1,6 @@
 """Asks every node how it is, and how far the unfinished runs are, in one login each."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..deploy.sync import missing_python
@@ -15,7 +16,10 @@ _FACTS = ("busy", "cores", "load", "memory_mb", "memory_free_mb", "disk_free_mb"
 _ANSWER_SECONDS = 30
 
 
-def survey(inventory: Inventory, nodes: list[Node], handles: list[RunHandle]) -> list[dict[str, Any]]:
+def survey(
+    inventory: Inventory, nodes: list[Node], handles: list[RunHandle], also: Callable[[AgentClient], None]
+) -> list[dict[str, Any]]:
+    """`also` gets each login, so that other questions need none of their own."""
     unfinished = [handle for handle in handles if not handle.run.finished]
 
     def ask(agent: AgentClient) -> dict[str, Any]:
@@ -25,6 +29,7 @@ def survey(inventory: Inventory, nodes: list[Node], handles: list[RunHandle]) ->
         for handle in unfinished:
             if agent.node.alias in handle.run.info["nodes"]:
                 handle.probe(agent)
+        also(agent)
         return facts | {"slots": agent.slots, "cores": agent.cores}
 
     answers = visit_once(nodes, inventory.ssh, ask)

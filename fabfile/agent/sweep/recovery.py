@@ -1,0 +1,120 @@
+"""Keeps a copy of each sweep's plan, so that the run's folder can be rebuilt from the nodes alone."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+
+from ...common.errors import RefusedError
+from ...common.files import (
+    list_folder,
+    read_chunks,
+    read_json,
+    replace_file,
+    safe_name,
+    whole_lines,
+    write_json,
+)
+from ...protocol.request import handles
+from ...protocol.sweep.journal import QueuedCell, RoundSettings, read_queued_cell
+from ...protocol.sweep.recovery import (
+    FORMAT,
+    Description,
+    KeepPlan,
+    ListSweeps,
+    SendPlan,
+    SendQueuedCells,
+    StoredSweep,
+)
+from ..session import Session
+
+_PLAN, _DESCRIPTION = "plan.jsonl.gz", "description.json"
+_SLURM = "slurm"
+_CELLS_A_FRAME = 1000
+
+
+@handles(KeepPlan)
+def keep_plan(session: Session, folder: str, description: Description) -> None:
+    folder = os.path.join(session.state, folder)
+    os.makedirs(folder, exist_ok=True)
+    replace_file(os.path.join(folder, _PLAN), session.wire.receive_stream())
+    write_json(os.path.join(folder, _DESCRIPTION), description)
+
+
+@handles(ListSweeps)
+def list_sweeps(session: Session, known: list[str]) -> list[StoredSweep]:
+    runs, found = os.path.join(session.state, "runs"), []
+    for run in sorted(set(list_folder(runs)) - set(known)):
+        for source in dict.fromkeys([session.alias, _SLURM]):
+            folder = os.path.join(runs, run, safe_name(source))
+            # One that is of a newer format, or is being removed, is passed over.
+            with contextlib.suppress(RefusedError, OSError):
+                if os.path.isdir(folder) and (stored := _look_at(session, run, source, folder)):
+                    found.append(stored)
+    return found
+
+
+def _look_at(session: Session, run: str, source: str, folder: str) -> StoredSweep | None:
+    # Imported only here, because `status` asks every node and nearly always knows all runs.
+    from ..reservations import Reservations
+    from .journal import Journal
+    from .status import attempt_events, journals_in
+
+    description: Description | None = read_json(os.path.join(folder, _DESCRIPTION))
+    journals = journals_in(folder)
+    if not journals or (description and description["format"] > FORMAT):
+        return None
+    has_pool = any(entry.get("folder") == folder for entry in Reservations(session.alias).reap())
+    stored = StoredSweep(
+        id=run,
+        source=source,
+        description=description,
+        modified=os.path.getmtime(folder),
+        round=0,
+        stopped_round=0,
+        running=0,
+        waiting=0,
+        ok=[],
+        failed=[],
+    )
+    for name, path in journals.items():
+        with contextlib.closing(Journal(path, writable=False)) as journal:
+            journal.catch_up()
+        running = len(journal.running) if has_pool or name else 0
+        stored["round"] = max(stored["round"], *journal.rounds, 0)
+        stored["stopped_round"] = max(stored["stopped_round"], journal.stopped_round)
+        stored["running"] += running
+        stored["waiting"] += len(journal.queued) + len(journal.held) + len(journal.running) - running
+        for event, _ in attempt_events(path, 0):
+            if event[0] == "end" and not event[1]["again"]:
+                (stored["ok"] if event[1]["status"] == "ok" else stored["failed"]).append(event[1]["cell"])
+    return stored if stored["round"] else None
+
+
+@handles(SendPlan)
+def send_plan(session: Session, folder: str) -> None:
+    for chunk in read_chunks(os.path.join(session.state, folder, _PLAN)):
+        session.wire.send_bytes(chunk)
+
+
+@handles(SendQueuedCells)
+def send_queued_cells(session: Session, folder: str) -> list[RoundSettings]:
+    from .journal import Journal
+    from .status import journals_in
+
+    rounds: list[RoundSettings] = []
+    cells: list[QueuedCell] = []
+    for path in journals_in(os.path.join(session.state, folder)).values():
+        with contextlib.closing(Journal(path, writable=False)) as journal:
+            journal.catch_up()
+            rounds += journal.rounds.values()
+            for line in whole_lines(journal.fd, 0):
+                if line.startswith(b'["add",'):
+                    with contextlib.suppress(ValueError):  # a power cut left this line
+                        cells.append(read_queued_cell(json.loads(line)[1:]))
+                if len(cells) >= _CELLS_A_FRAME:
+                    session.wire.send(cells)
+                    cells = []
+    session.wire.send(cells)
+    return rounds

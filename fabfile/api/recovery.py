@@ -1,0 +1,136 @@
+"""Finds runs that the nodes have and results/ lacks, as after `git clean` or on a second laptop."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+
+from ..config.value import Value
+from ..errors import FleetError, InputError
+from ..gang.recover import FoundGang, list_gangs, rebuild_run
+from ..inventory.names import fold_names
+from ..inventory.node import Node
+from ..inventory.slurm_settings import read_slurm_settings
+from ..runs.folder import RunFolder, list_runs
+from ..sweep.recovery import FoundSweep, count_cells, list_sweeps, rebuild_sweep
+from ..transport.agent_client import AgentClient
+from ..transport.group import failures
+from ..transport.sessions import visit_once
+from .base import Scope
+from .run_status import RunStatus
+
+
+@dataclass
+class FoundRun:
+    sweep: list[FoundSweep] = field(default_factory=list)
+    gang: list[FoundGang] = field(default_factory=list)
+
+    @property
+    def parts(self) -> Sequence[FoundSweep | FoundGang]:
+        return [*self.sweep, *self.gang]
+
+    @property
+    def is_alive(self) -> bool:
+        return any(part.is_alive for part in self.parts)
+
+    @property
+    def created(self) -> float:
+        return self.parts[0].created
+
+    def status(self) -> RunStatus:
+        """Of one that has ended, without making a folder for it."""
+        if self.sweep:
+            return RunStatus(self.sweep[0].name, "sweep", "only on nodes", **asdict(count_cells(self.sweep)))
+        codes = [code for part in self.gang for code in part.report["codes"].values()]
+        failed = sum(bool(code) for code in codes)
+        return RunStatus(
+            self.gang[0].name, self.gang[0].kind, "only on nodes", len(codes), codes.count(0), failed, 0, 0
+        )
+
+
+class RunSearch:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        runs = list_runs(scope.inventory.project)
+        self._rebuilt = {run.id for run in runs if run.info.get("recovered")}
+        # A rebuilt run is looked for again, since more of its nodes may answer now.
+        self._known = [run.id for run in runs if run.id not in self._rebuilt]
+        self._found: dict[str, FoundRun] = {}
+        self._asked: set[str] = set()
+        self.unreached: dict[str, str] = {}
+
+    def ask(self, agent: AgentClient) -> None:
+        """For a caller that is logged in to the node anyway. Any thread may call it."""
+        self._asked.add(agent.node.alias)
+        for sweep in list_sweeps(agent, self._known):
+            self._found.setdefault(sweep.id, FoundRun()).sweep.append(sweep)
+        for gang in list_gangs(agent):
+            if gang.id not in self._known:
+                self._found.setdefault(gang.id, FoundRun()).gang.append(gang)
+
+    def ask_nodes(self) -> RunSearch:
+        scope = self._scope
+        has_nodes = scope.names_nodes or any(node.enabled for node in scope.inventory.nodes.values())
+        return self._visit([*(scope.nodes if has_nodes else ()), *self._submitters()])
+
+    def ask_submitters(self) -> RunSearch:
+        return self._visit([node for node in self._submitters() if node.alias not in self._asked])
+
+    def _submitters(self) -> list[Node]:
+        """Where Slurm's runs are kept: on the login node, or in the project itself."""
+        inventory = self._scope.inventory
+        root, login = inventory.project.root, read_slurm_settings(inventory).login
+        here = Node("localhost", "localhost", str(root), python=sys.executable, local=True)
+        return [*([login] if login else []), *([here] if any(root.glob(".fabfleet/runs/*/slurm")) else [])]
+
+    def _visit(self, nodes: list[Node]) -> RunSearch:
+        self.unreached |= failures(visit_once(nodes, self._scope.inventory.ssh, self.ask))
+        return self
+
+    @property
+    def missing(self) -> list[FoundRun]:
+        """The runs that have no folder, oldest first."""
+        runs = (run for id, run in self._found.items() if id not in self._rebuilt)
+        return sorted(runs, key=lambda run: run.created)
+
+    def rebuild(self, wanted: Callable[[FoundRun], bool]) -> list[RunFolder]:
+        """Makes folders for the missing runs that are `wanted`, and returns these. It updates earlier ones too."""
+        scope, made = self._scope, []
+        for id, found in sorted(self._found.items(), key=lambda item: item[1].created):
+            if id not in self._rebuilt and not wanted(found):
+                continue
+            try:
+                run = (
+                    rebuild_sweep(scope.inventory, found.sweep)
+                    if found.sweep
+                    else rebuild_run(scope.inventory, found.gang)
+                )
+            except FleetError as error:
+                scope.say(f"{found.parts[0].name}: {error}")
+                continue
+            if id not in self._rebuilt:
+                self._rebuilt.add(id)
+                made.append(run)
+                aliases = fold_names({part.node.alias for part in found.parts})
+                scope.say(f"{run.name}: results/ lacked this run, so its folder was rebuilt from {aliases}.")
+        return made
+
+
+def recover_for(scope: Scope, name: Value | None, is_sweep_task: bool) -> RunSearch:
+    """Rebuilds what a task may mean: the run of that name, or else those that go on, or else the latest."""
+    search = RunSearch(scope).ask_nodes()
+    fitting = [run for run in search.missing if run.sweep or not is_sweep_task]
+    if name:
+        chosen = [run for run in fitting if name.text() in (run.parts[0].name, run.parts[0].id)][-1:]
+    else:
+        chosen = [run for run in fitting if run.is_alive] or (
+            [] if list_runs(scope.inventory.project) else fitting[-1:]
+        )
+    search.rebuild(lambda run: run in chosen)
+    return search
+
+
+def with_unreached(error: InputError, search: RunSearch) -> InputError:
+    note = f" {fold_names(search.unreached)} could not be asked for it." if search.unreached else ""
+    return InputError(f"{error}{note}")
