@@ -55,7 +55,10 @@ def test_every_link_leads_somewhere():
             target = (page.parent / file).resolve()
             assert target.exists(), f"{page.name}: {file}"
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
-            assert heading in ("", *(title.lower().replace(" ", "-") for title in titles)), (
+            assert heading in (
+                "",
+                *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles),
+            ), (
                 page.name,
                 heading,
             )
