@@ -1,7 +1,5 @@
 """results.jsonl and results.csv, which are made from the records and can always be made again."""
 
-import csv
-import io
 import json
 import marshal
 import operator
@@ -12,6 +10,8 @@ from typing import Any
 from ..common.files import read_tail, replace_file
 from ..common.wire import CHUNK
 from ..protocol.sweep.delivery import LOG_NAME
+from ..runs.flat_rows import csv_bytes
+from ..runs.flat_rows import flatten as flatten
 from .store import Store
 
 _PLAIN_COLUMNS = (
@@ -26,8 +26,6 @@ _PLAIN_COLUMNS = (
     "wall_s",
     "max_rss_mb",
 )
-_FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
-_NOT_AS_IT_IS = {str, bool, list}
 
 _encode = json.JSONEncoder(check_circular=False).encode
 _plain_fields = operator.itemgetter(*_PLAIN_COLUMNS)
@@ -75,18 +73,6 @@ def _depth(value: Any) -> int:
     return 0 if children is None else 1 + max(map(_depth, children), default=0)
 
 
-def flatten(value: Any, name: str, into: dict[str, Any]) -> dict[str, Any]:
-    """Nested keys are joined with dots. Lists stay whole."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            flatten(inner, f"{name}.{key}" if name else key, into)
-    elif value is not None or "." in name:
-        while name in into:  # as from both {"a.b": 1} and {"a": {"b": 2}}
-            name += "'"
-        into[name] = value
-    return into
-
-
 def _own_fields(row: dict[str, Any]) -> dict[str, Any]:
     return flatten(row["result"], "result", flatten(row["params"], "params", {}))
 
@@ -115,29 +101,14 @@ def publish(store: Store) -> None:
 
         def csv_lines() -> Iterator[bytes]:
             own_columns = sorted(columns, key=lambda column: not column.startswith("params"))
-            yield _csv([[*_PLAIN_COLUMNS, *own_columns]])
+            yield csv_bytes([[*_PLAIN_COLUMNS, *own_columns]])
             spool.seek(0)
             for size in sizes:
                 flat = marshal.loads(spool.read(size))
-                yield _csv([*plain, *map(own.get, own_columns)] for plain, own in flat)
+                yield csv_bytes([*plain, *map(own.get, own_columns)] for plain, own in flat)
 
         replace_file(str(path), json_lines())
         replace_file(str(path.with_suffix(".csv")), csv_lines())
-
-
-def _csv(table: Iterable[list[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(
-        [_csv_value(value) if type(value) in _NOT_AS_IT_IS else value for value in row] for row in table
-    )
-    return text.getvalue().encode(errors="backslashreplace")
-
-
-def _csv_value(value: Any) -> Any:
-    if isinstance(value, str):
-        # The apostrophe makes a spreadsheet show the text, where it would run it as a formula.
-        return ("'" + value if value.lstrip(" ").startswith(_FORMULA_STARTS) else value).replace("\0", "\\0")
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list) else value
 
 
 def last_lines(store: Store, number: int, count: int) -> list[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...sweep.results import _csv as csv_bytes
+from ...runs.flat_rows import csv_bytes
 from ..text import numeric_columns, show_value, table
 
 Rows = Sequence[Sequence[Any]]
