@@ -91,11 +91,18 @@ class Reservations:
                 live.append(entry)
                 continue
             if entry:
-                leaders = filter(None, (held.get("process") for held in entry["held"]))
-                alive = [leader[0] for leader in leaders if process_table.is_certainly_alive(leader)]
-                processes.end_family(alive, mark, grace=1)
+                end_processes_of(entry, mark)
             remove_file(path)
         return live
+
+    def peek(self, folder: str) -> dict[str, Entry]:
+        """By mark, the live pools of that journal. It takes no lock, so it may miss one that is starting."""
+        found = {mark: read_json(os.path.join(self.folder, mark)) for mark in os.listdir(self.folder)}
+        return {
+            mark: entry
+            for mark, entry in found.items()
+            if entry and entry.get("folder") == folder and process_table.is_certainly_alive(entry["owner"])
+        }
 
     def reap(self) -> list[Entry]:
         """As `entries`, for a caller that does not hold the lock."""
@@ -147,15 +154,21 @@ class Reservation:
         remove_file(self._path)
 
 
+def end_processes_of(entry: Entry, mark: str) -> None:
+    leaders = filter(None, (held.get("process") for held in entry["held"]))
+    alive = [leader[0] for leader in leaders if process_table.is_certainly_alive(leader)]
+    processes.end_family(alive, mark, grace=1)
+
+
 def busy_slots(entries: list[Entry]) -> int:
     return sum(len(held.get("slots", ())) for entry in entries for held in entry["held"])
 
 
 def require_responsive(entry: Entry, timeout: float) -> None:
-    """Raises StuckError if a pool has stopped beating. Those of version 0.1 do not beat, and always pass."""
+    """Raises StuckError if a pool has stopped beating. One of version 0.1 has no beat, so only a signal counts."""
     now, pid = _uptime(), entry["owner"][0]
     quiet = now - entry.get("beat", now)
-    if quiet > timeout and process_table.is_stopped(pid):
+    if (quiet > timeout or "beat" not in entry) and process_table.is_stopped(pid):
         raise StuckError(f"its {entry['kind']} (process {pid}) has been stopped by a signal")
     if quiet > STALL_FACTOR * timeout:
         raise StuckError(

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..reports.sweep_summary import summary
 from ..reports.text import plural
 from ..runs.folder import RunFolder
-from ..sweep.control import Show, attend
+from ..sweep.control import Show, drive_sweep
 from ..sweep.engines.base import ENGINES, Engine, make_engine
 from ..sweep.rounds import Round
 from ..sweep.store import Store
@@ -160,7 +160,7 @@ def _drive(begun: Begun, show: Show, *, detach: bool, owns: bool) -> Outcome:
     """Ctrl-C stops the cells if this controller `owns` them."""
     store, engine, folder = begun.store, begun.engine, begun.store.run
     engine.say(f"{folder.name}: {plural(len(store.open_cells()), 'cell')} to run")
-    ending = attend(store, engine, begun.sync, show, detach=detach, owns=owns)
+    ending = drive_sweep(store, engine, begun.sync, show, detach=detach, owns=owns)
     counts, stopped = ending.counts, store.is_stopped
     for alias, failure in ending.failures.items() if stopped else ():
         engine.say(f"{alias}: its cells may still run, since {failure} Try stop again later.")

@@ -77,6 +77,10 @@ class Sync:
         self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
         self._packing = threading.Lock()
 
+    def use_archive(self, archive: Iterable[bytes]) -> None:
+        """Nodes that need every file get this archive of the whole tree. It must be readable many times."""
+        self._archives[tuple(self.tree.files)] = archive
+
     def apply(self, agent: AgentClient) -> SyncReport:
         report = self._mirror(agent)
         if self._setup:

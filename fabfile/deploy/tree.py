@@ -39,6 +39,10 @@ class _Visit(NamedTuple):
     included: bool = False
 
 
+def _file_signature(info: os.stat_result) -> str:
+    return f"f {info.st_mode & 0o777} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+
+
 class Tree:
     """One look at the project. Paths are relative to it."""
 
@@ -77,6 +81,17 @@ class Tree:
     def files(self) -> list[str]:
         return [path for path, signature in self.entries.items() if signature[0] == "f"]
 
+    def changed_files(self) -> list[str]:
+        """Those that have been written or removed since this look."""
+
+        def is_same(path: str) -> bool:
+            try:
+                return _file_signature(os.lstat(f"{self.root}/{path}")) == self.entries[path]
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+
+        return [path for path in self.files if not is_same(path)]
+
     def size_of(self, path: str) -> int:
         return int(self.entries[path].split()[2])
 
@@ -87,7 +102,10 @@ class Tree:
             signature = self.entries[path]
             total.update(os.fsencode(f"{path}\0{self.size_of(path) if signature[0] == 'f' else signature}\0"))
             if signature[0] == "f":
-                with open(os.path.join(self.root, path), "rb") as file:
+                with (
+                    contextlib.suppress(FileNotFoundError),
+                    open(os.path.join(self.root, path), "rb") as file,
+                ):
                     while chunk := file.read(2**20):
                         total.update(chunk)
         return total.hexdigest()[:16]
@@ -174,11 +192,10 @@ class Tree:
             info = os.lstat(full)
         except FileNotFoundError:
             return False
-        mode = info.st_mode & 0o777
         if stat.S_ISREG(info.st_mode):
-            self.entries[path] = f"f {mode} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+            self.entries[path] = _file_signature(info)
         elif stat.S_ISDIR(info.st_mode):
-            self.entries[path] = f"d {mode}"
+            self.entries[path] = f"d {info.st_mode & 0o777}"
         elif stat.S_ISLNK(info.st_mode):
             self.entries[path] = "l " + os.readlink(full)
         return path in self.entries

@@ -59,6 +59,8 @@ class Inventory:
     def __init__(self, source: Path | Mapping[str, Any] | None) -> None:
         """From a file, from a mapping with its keys, or empty. Without a file the current folder is the project."""
         self.path = None if isinstance(source, Mapping) else source
+        self.modified = self.path.stat().st_mtime_ns if self.path and self.path.is_file() else None
+        """The file's time just before it was read."""
         self._folder = self.path.parent.resolve() if self.path else Path.cwd()
         self._is_empty = source is None
         if isinstance(source, Mapping):

@@ -62,7 +62,7 @@ class _Ticker:
             self._publish_at = time.monotonic() + max(3, 50 * (time.monotonic() - began))
 
 
-def attend(
+def drive_sweep(
     store: Store, engine: Engine, sync: Sync | None, show: Show, *, detach: bool, owns: bool
 ) -> Ending:
     """Call it under the run's lock. Ctrl-C stops the cells if this controller `owns` them.

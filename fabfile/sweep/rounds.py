@@ -4,12 +4,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..common.files import write_json
 from ..config.value import Value
 from ..deploy.sync import Sync
 from ..errors import Say
-from ..protocol.sweep.plan import PlanHeader
+from ..protocol.sweep.plan import FoundCode, PlanHeader
 from .cells import MAX_CELLS, Cell, Namer
-from .code import copy_name, describe_code, keep_code
+from .code import StoredArchive, copy_name, describe_code, freeze
 from .engines.base import Engine
 from .expansion import too_many
 from .files import SweepFile, read_sweep_files
@@ -33,7 +34,11 @@ class Round:
         )
 
     def begin(self, store: Store) -> None:
-        inventory, tree = self.engine.inventory, self.sync.tree if self.sync else None
+        inventory, draft = self.engine.inventory, store.code_archive.with_suffix(".next")
+        cells = _merge(store, self.files, self.engine.say)
+        if self.sync:
+            self.sync = freeze(inventory, self.sync, _shipped(self.files), self.engine.say, draft)
+        tree = self.sync.tree if self.sync else None
         outputs = sorted({output for file in self.files for output in file.outputs})
         digest = tree.digest if tree else None
         header: PlanHeader = {
@@ -47,7 +52,6 @@ class Round:
             "copy": copy_name(digest, outputs, store.round + 1),
             "code": describe_code(inventory, tree, [file.path for file in self.files]),
         }
-        cells = _merge(store, self.files, self.engine.say)
         if store.round:
             _point_out_changes(store, header, self.engine.say)
         # Removed first, so that no crash leaves one round's plan with another's code.
@@ -60,7 +64,11 @@ class Round:
             finished=False, state=None, published=None, configs=list(header["configs"]), rounds=history
         )
         store.begin_round(header, cells)
-        keep_code(store, tree, always=self.engine.needs_archive)
+        if self.sync:
+            draft.replace(store.code_archive)
+            self.sync.use_archive(StoredArchive(store.code_archive))
+        else:
+            write_json(str(store.found_code), FoundCode(round=store.round, node=None, hashes={}))
 
 
 def _shipped(files: list[SweepFile]) -> list[str]:

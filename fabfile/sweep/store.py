@@ -4,6 +4,8 @@ plan.jsonl      the round's settings, then the cells in batches. A cell's number
 records.jsonl   append-only: each attempt as its node recorded it, and {"void": id} for a withdrawn failure
 cursors.json    how far each journal has been collected; it may lag, since records are known by their ids
 stopped         the round that was stopped
+code.tar.gz     the round's code, until the round ends
+code.json       under --no-sync, the hashes of the round's code
 """
 
 from __future__ import annotations
@@ -115,6 +117,7 @@ class Store:
         self.incoming = run.state / "incoming"
         self._plan = run.state / "plan.jsonl"
         self.code_archive = run.state / "code.tar.gz"
+        self.found_code = run.state / "code.json"
         self.header = PlanHeader(
             round=0,
             engine={"name": "ssh"},

@@ -14,7 +14,7 @@ from fabfleet.errors import NodeError
 from fabfleet.inventory.inventory import Inventory
 from fabfleet.runs.folder import RunFolder
 from fabfleet.scheduling.scheduler import Scheduler
-from fabfleet.sweep.control import attend
+from fabfleet.sweep.control import drive_sweep
 from fabfleet.sweep.engines.base import make_engine
 from fabfleet.sweep.outputs import Outputs
 from fabfleet.sweep.store import Records, Store
@@ -42,7 +42,7 @@ with run.controlled():
         if sys.argv[1] == "collect":
             engine.collect(store)
         else:
-            attend(store, engine, None, show, detach=False, owns=True)
+            drive_sweep(store, engine, None, show, detach=False, owns=True)
     except BaseException as error:
         raised = repr(error)
 print(json.dumps({"raised": raised, "threads": {name: sorted(each) for name, each in threads.items()}}))

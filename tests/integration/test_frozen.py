@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.waiting import wait_until
+
 
 def frozen_on(fleet, alias, with_agent):
     """Stops the node's pool, and its agent too if asked. Returns their pids."""
@@ -38,6 +40,78 @@ def test_a_frozen_node_is_named_and_its_cells_move(fleet, trace, with_agent):
     trace.open("gate-cold")
     for pid in frozen:
         os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: not set(frozen) & set(fleet.processes()))
+    fleet.run("collect")
+    assert {row["node"] for row in trace.assert_complete(6)} == {"a"}
+    assert len(list((fleet.root / "results/latest/attempts").iterdir())) >= 2
+
+
+def lock_of(fleet, alias):
+    (path,) = fleet.tmp.glob(f"fabfleet-*/ledger-{alias}-*/lock")
+    return path
+
+
+def freeze_holding_the_lock(fleet, pid):
+    """Lets the pool's next turn wait for the lock, and stops the pool in the instant that it gets it."""
+
+    def caught():
+        os.kill(pid, signal.SIGCONT)
+        with lock_of(fleet, "cold").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.kill(pid, signal.SIGCHLD)
+            wait_until(lambda: re.search(rf"-> FLOCK +\w+ +\w+ {pid} ", Path("/proc/locks").read_text()))
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            for _ in range(2000):
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(lock, fcntl.LOCK_UN)
+                except BlockingIOError:
+                    break
+            os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T")
+        return re.search(rf"^\d+: FLOCK +\w+ +\w+ {pid} ", Path("/proc/locks").read_text(), re.M)
+
+    wait_until(caught)
+
+
+def test_stop_ends_a_pool_that_was_frozen_while_it_held_the_lock(fleet, trace):
+    fleet.configure(ssh={"connect_timeout": 1})
+    fleet.add_nodes(cold=2)
+    fleet.run("scatter", "--detach", "--configs", trace.sweep(4, trace.gate()))
+    trace.wait_for("start", 2)
+    freeze_holding_the_lock(fleet, *frozen_on(fleet, "cold", False))
+    fleet.run("stop")
+    fleet.assert_no_processes()
+    assert len(trace.starts()) == 2
+
+
+def test_stop_ends_the_cells_even_if_another_process_keeps_the_lock(fleet, trace):
+    fleet.configure(ssh={"connect_timeout": 0.5})
+    fleet.add_local("cold", slots=2)
+    fleet.run("scatter", "--detach", "--configs", trace.sweep(4, trace.gate()))
+    trace.wait_for("start", 2)
+    with lock_of(fleet, "cold").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stopping = fleet.start("stop")
+        wait_until(lambda: not any("sleep 0.05" in line for line in fleet.processes().values()))
+    assert "a process there holds" in stopping.finish(expect=1).text
+    fleet.assert_no_processes()
+
+
+def test_another_runs_frozen_pool_is_named(fleet, trace):
+    fleet.configure(ssh={"connect_timeout": 1})
+    fleet.add_nodes(cold=1)
+    fleet.run("scatter", "--detach", "--run", "first", "--configs", trace.sweep(1, trace.gate()))
+    trace.wait_for("start", 1)
+    with lock_of(fleet, "cold").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (pool,) = frozen_on(fleet, "cold", False)
+    done = fleet.run("scatter", "--run", "second", "--configs", trace.sweep(2), expect=1)
+    assert f"cold: another run holds its slots, and its pool (process {pool}) has been stopped" in done.stderr
+    trace.open()
+    os.kill(pool, signal.SIGCONT)
+    fleet.run("watch", "--run", "second")
+    trace.assert_complete(2, "second")
 
 
 def test_many_slots_run_at_once_under_a_low_limit_on_open_files(fleet, trace):

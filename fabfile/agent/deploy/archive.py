@@ -63,6 +63,7 @@ def unpack_stream(chunks: Iterator[bytes], folder: str) -> list[str]:
             if kind == _FOLDER:
                 os.makedirs(path, mode | 0o700, exist_ok=True)
             elif kind == _LINK:
+                remove_file(path)  # sync makes links before it unpacks
                 os.symlink(_text(long_texts.pop(_LONG_TARGET, header[157:257])), path)
             else:
                 _write_file(path, stream, size, mode, _number(header[136:148]))

@@ -2,51 +2,100 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 
-from ...common.files import list_folder, read_json, remove_tree, write_json
+from ...common.files import list_folder, read_chunks, read_json, remove_file, remove_tree, write_json
 from ...common.name_clashes import refuse_name_clashes
-from ...protocol.deploy.snapshot import CopySnapshot, SnapshotRecord, UnpackSnapshot
+from ...protocol.deploy.snapshot import (
+    CopyAsFound,
+    CopySnapshot,
+    FinishSnapshot,
+    HasSnapshot,
+    SnapshotRecord,
+    UnpackSnapshot,
+)
 from ...protocol.request import handles
 from ..session import Session
-from .mirror import SyncedFile, lock_workdir, read_manifest
+from .mirror import SyncedFile, lock_workdir, read_manifest, signature
 
 _NEVER_LINKED = {".fabfleet", "__pycache__"}
 
 
+@handles(HasSnapshot)
+def has_copy(session: Session, folder: str) -> bool:
+    return os.path.exists(os.path.join(session.state, folder + ".json"))
+
+
 @handles(CopySnapshot)
-def copy_synced(session: Session, folder: str, digest: str | None, outputs: list[str]) -> bool:
+def copy_synced(session: Session, folder: str, digest: str, changed: list[str]) -> list[str] | None:
     folder = os.path.join(session.state, folder)
-    if os.path.exists(folder + ".json"):
-        return True
     with lock_workdir(session):
         manifest = read_manifest(session)
-        if digest not in (None, manifest["digest"]):
-            return False
-        remove_tree(folder)
-        os.makedirs(folder)
-        _copy(session.workdir, folder, manifest["files"])
-        complete(folder, outputs, session.workdir, set(manifest["files"]))
-    return True
+        if digest != manifest["digest"]:
+            return None
+        files = manifest["files"]
+        _copy(session.workdir, folder, files)
+        # Looked at after the copy, since the workdir may be a folder that somebody is editing.
+        lacking = set(changed) | {
+            path
+            for path, (source, here, _) in files.items()
+            if source[0] != "d" and signature(os.path.join(session.workdir, path)) != here
+        }
+    for path in lacking:
+        remove_file(os.path.join(folder, path))
+    return sorted(lacking)
+
+
+@handles(CopyAsFound)
+def copy_as_found(session: Session, folder: str, outputs: list[str]) -> dict[str, str]:
+    folder = os.path.join(session.state, folder)
+    with lock_workdir(session):
+        _copy(session.workdir, folder, read_manifest(session)["files"])
+    _clear_outputs(folder, outputs, session.workdir)
+    return {path: _hash(os.path.join(folder, path)) for path in _files_in(folder)}
+
+
+def _hash(path: str) -> str:
+    import hashlib
+
+    total = hashlib.sha256()
+    for chunk in read_chunks(path):
+        total.update(chunk)
+    return total.hexdigest()[:16]
 
 
 @handles(UnpackSnapshot)
-def unpack_sent(session: Session, folder: str, outputs: list[str]) -> None:
+def unpack_sent(session: Session, folder: str, on_top: bool) -> None:
+    from .archive import unpack_stream
+
     folder = os.path.join(session.state, folder)
+    archive = session.wire.receive_stream()
+    for path in unpack_stream(archive, folder) if on_top else unpack_into(folder, archive):
+        link = os.path.join(folder, path)
+        if os.path.islink(link):
+            leads_to = _link_target(session.workdir, path, os.readlink(link))
+            os.unlink(link)
+            os.symlink(leads_to, link)
+
+
+@handles(FinishSnapshot)
+def finish(session: Session, folder: str, outputs: list[str]) -> None:
     with lock_workdir(session):
         synced = set(read_manifest(session)["files"])
-        unpack_into(folder, session.wire.receive_stream())
-        complete(folder, outputs, session.workdir, synced)
+        complete(os.path.join(session.state, folder), outputs, session.workdir, synced)
 
 
-def unpack_into(folder: str, archive: Iterator[bytes]) -> None:
+def unpack_into(folder: str, archive: Iterator[bytes]) -> list[str]:
     from .archive import unpack_stream
 
     remove_tree(folder)
     os.makedirs(folder)
-    refuse_name_clashes(unpack_stream(archive, folder), folder, "the node")
+    paths = unpack_stream(archive, folder)
+    refuse_name_clashes(paths, folder, "the node")
+    return paths
 
 
 def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[str]) -> None:
@@ -58,16 +107,23 @@ def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[s
 
 
 def _copy(workdir: str, folder: str, files: dict[str, SyncedFile]) -> None:
+    remove_tree(folder)
+    os.makedirs(folder)
     for path in sorted(files):
         source, target = os.path.join(workdir, path), os.path.join(folder, path)
         if files[path][0][0] == "d":
             os.makedirs(target, exist_ok=True)
         elif os.path.islink(source):
-            leads_to = os.readlink(source)
-            leaves = os.path.normpath(os.path.join(os.path.dirname(path), leads_to)).startswith("..")
-            os.symlink(source if leaves else leads_to, target)
+            os.symlink(_link_target(workdir, path, os.readlink(source)), target)
         elif os.path.isfile(source):
-            shutil.copy2(source, target)
+            with contextlib.suppress(FileNotFoundError):  # an editor is replacing it
+                shutil.copy2(source, target)
+
+
+def _link_target(workdir: str, path: str, leads_to: str) -> str:
+    """A link that leaves the project must reach from the copy what it reaches from the workdir."""
+    leaves = os.path.normpath(os.path.join(os.path.dirname(path), leads_to)).startswith("..")
+    return os.path.join(workdir, os.path.dirname(path), leads_to) if leaves else leads_to
 
 
 def is_folder_output(output: str) -> bool:

@@ -13,8 +13,8 @@ import signal
 import time
 from collections.abc import Sequence
 
-from ...common import children, processes
-from ...common.errors import RefusedError, describe
+from ...common import children, process_table, processes
+from ...common.errors import RefusedError, StuckError, describe
 from ...common.files import free_bytes, read_tail, replace_file
 from ...protocol.request import handles
 from ...protocol.sweep.delivery import KnownOutputs
@@ -41,7 +41,15 @@ from ...protocol.sweep.queue import (
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION, pool_version_needed
 from ..deploy.mirror import make_state_folder
 from ..programs import program
-from ..reservations import Entry, Reservation, Reservations, busy_slots, require_responsive, wake
+from ..reservations import (
+    Entry,
+    Reservation,
+    Reservations,
+    busy_slots,
+    end_processes_of,
+    require_responsive,
+    wake,
+)
 from ..session import Session, core_count
 from .attempt import DISK_FULL
 from .delivery import checked_offset, send_attempts, send_outputs
@@ -77,6 +85,7 @@ class RunQueue:
         self.false_starts = 0
         self._delivered = checked_offset(journal.fd, cursor)
         self._outputs = outputs
+        self._is_blocked = False
 
     def refresh(self) -> None:
         """Reads what has happened meanwhile. The cells that a dead pool was running are queued again."""
@@ -108,6 +117,21 @@ class RunQueue:
     def require_responsive_pools(self) -> None:
         for pool in self.pools:
             require_responsive(pool, self.session.timeout)
+
+    def frozen_neighbour(self) -> str | None:
+        """Names another run's frozen pool, from when our cells wait in vain until it thaws or ends."""
+        requests = filter(None, (pool.get("wish") for pool in self.pools))
+        waits = any(time.time() - request[0] > self.session.timeout for request in requests)
+        if self._is_blocked or (waits and not self.journal.running):
+            try:
+                for other in self.other_runs:
+                    if other["kind"] == "pool" and (other["held"] or other.get("wish")):
+                        require_responsive(other, self.session.timeout)
+            except StuckError as error:
+                self._is_blocked = True
+                return f"another run holds its slots, and {error}"
+        self._is_blocked = False
+        return None
 
     def start_pool(self) -> None:
         folder = self.journal.folder
@@ -185,6 +209,8 @@ def begin_round(session: Session, settings: RoundRequest) -> None:
             queue.start_pool()
         events: list[Round] = [] if journal.rounds.get(whole["round"]) == whole else [("round", whole)]
         journal.append(queue.for_pools_from(needed, events, [*journal.queued, *journal.held]))
+        for pool in queue.pools if events else ():
+            wake(pool)
 
 
 @handles(Exchange)
@@ -214,7 +240,7 @@ def exchange(session: Session, round: int, orders: QueueOrders) -> QueueReport:
             wake(pool)
     queue.deliver()
     queue.require_responsive_pools()
-    return queue.changes(round, trouble)
+    return queue.changes(round, trouble or queue.frozen_neighbour())
 
 
 def _events_for(queue: RunQueue, orders: QueueOrders, *, accepts_cells: bool) -> list[Event]:
@@ -265,10 +291,21 @@ def collect(session: Session, folder: str, cursor: Cursor | None, outputs: Known
 @handles(Stop)
 def stop(session: Session, folder: str, round: int) -> None:
     queue = RunQueue(session, os.path.join(session.state, folder), None, {})
-    with queue.reservations.locked():
-        queue.refresh()
-        with contextlib.suppress(OSError):
-            append_using_reserve(queue.journal, [("stop", round)])
+    # A pool that was stopped by a signal may hold the lock, so it is told to end before that is taken.
+    pools = queue.reservations.peek(queue.journal.folder)
+    stopped = [pool["owner"][0] for pool in pools.values() if process_table.is_stopped(pool["owner"][0])]
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        processes.send(stopped, number)
+    try:
+        with queue.reservations.locked():
+            queue.refresh()
+            with contextlib.suppress(OSError):
+                append_using_reserve(queue.journal, [("stop", round)])
+    except StuckError:  # the stop cannot be recorded, but the cells need not go on
+        for mark, pool in queue.reservations.peek(queue.journal.folder).items():
+            processes.send([pool["owner"][0]], signal.SIGKILL)
+            end_processes_of(pool, mark)
+        raise
     if not queue.pools:
         return
     for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):

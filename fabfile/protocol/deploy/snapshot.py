@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Optional, TypedDict
 
 from ..request import Request
 
@@ -15,17 +15,39 @@ class SnapshotRecord(TypedDict):
     """Modification times by path."""
 
 
-class CopySnapshot(Request[bool]):
-    """Copies the synced files, unless the copy exists. False if those files are not the ones that `digest` names."""
+class HasSnapshot(Request[bool]):
+    folder: str
+    """Below the workdir's .fabfleet/, as in the requests that follow."""
+
+
+class CopySnapshot(Request[Optional[list[str]]]):
+    """Begins a copy from the synced files, and returns the paths that it lacks.
+
+    The answer is None, and nothing is copied, if the synced files are not the ones that `digest` names.
+    """
 
     folder: str
-    """Below the workdir's .fabfleet/."""
-    digest: str | None
+    digest: str
+    changed: list[str]
+    """Files that were edited after `digest` was taken, so that sync may have sent the wrong content."""
+
+
+class CopyAsFound(Request[dict[str, str]]):
+    """Begins a copy from whatever was synced last, and returns a hash of each file in it."""
+
+    folder: str
     outputs: list[str]
 
 
 class UnpackSnapshot(Request[None]):
-    """Makes the copy from the gzipped tar stream that follows."""
+    """Begins a copy from the gzipped tar stream that follows or, with `on_top`, adds that to the copy."""
+
+    folder: str
+    on_top: bool
+
+
+class FinishSnapshot(Request[None]):
+    """Links the node's own files into the copy, and marks it as whole."""
 
     folder: str
     outputs: list[str]

@@ -32,6 +32,15 @@ class PlanHeader(TypedDict):
     code: CodeVersion
 
 
+class FoundCode(TypedDict):
+    """What a round under --no-sync runs: the files of the first node that was ready."""
+
+    round: int
+    node: str | None
+    """None until a node has been asked."""
+    hashes: dict[str, str]
+
+
 class Withdrawal(TypedDict):
     """A line of records.jsonl which says that a failure no longer counts, because its node was at fault."""
 

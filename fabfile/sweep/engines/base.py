@@ -49,9 +49,6 @@ LogPiece = tuple[int, str, bytes]
 class Engine(ABC):
     """`settings` are kept with the run, so that later tasks find it again. Failures are returned by node."""
 
-    needs_archive = False
-    """Whether it ships the run's archive of the code, however large, in place of syncing."""
-
     def __init__(self, inventory: Inventory, settings: dict[str, Any], say: Say) -> None:
         self.inventory = inventory
         self.settings = settings

@@ -24,8 +24,6 @@ from .client import LIVE_FILE, Feeder, Placement
 
 
 class DaskEngine(Engine):
-    needs_archive = True
-
     def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
         address = self.settings.get("scheduler")
         if not all(importlib.util.find_spec(name) for name in ("distributed", "cryptography")):

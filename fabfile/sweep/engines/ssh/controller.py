@@ -12,6 +12,7 @@ from ....debug import log
 from ....deploy.sync import Sync
 from ....errors import FleetError, InputError, Say
 from ....inventory.inventory import Inventory
+from ....inventory.names import fold_reasons
 from ....inventory.node import Node
 from ....runs.speeds import learn_speeds
 from ....scheduling.scheduler import Link
@@ -30,11 +31,13 @@ _TIMEOUTS_FOR_A_RETURN = 30
 
 
 class Controller:
-    def __init__(self, store: Store, inventory: Inventory, sync: Sync | None, say: Say) -> None:
+    def __init__(
+        self, store: Store, inventory: Inventory, sync: Sync | None, say: Say, *, detach: bool
+    ) -> None:
         self._store = store
         self._inventory = inventory
         self._say = say
-        self._inventory_time = self._modified()
+        self._inventory_time = inventory.modified
         self._chosen = self._todays_nodes()
         speeds = starting_speeds(inventory, self._chosen)
         self._coordinator = Coordinator(store, speeds, inventory.ssh.connect_timeout, say)
@@ -44,7 +47,7 @@ class Controller:
         self._sessions = SessionPool((), inventory.ssh)
         code = CodeSupply(store, inventory, sync, say)
         self._context = ClientContext(
-            self._mailbox, self._sessions, code, store.header, store.incoming, threading.Event()
+            self._mailbox, self._sessions, code, store.header, store.incoming, threading.Event(), detach
         )
 
     def _todays_nodes(self) -> list[Node]:
@@ -54,7 +57,8 @@ class Controller:
             self._say(f"{error} Going on with the nodes that the run has.")
             return [node for node in self._store.run.nodes(self._inventory) if node.enabled]
 
-    def run(self, tick: Tick, *, detach: bool) -> dict[str, str]:
+    def run(self, tick: Tick) -> dict[str, str]:
+        detach = self._context.detach
         allow_more_files()
         try:
             self._update_members()
@@ -63,6 +67,9 @@ class Controller:
                 self._settle()
         finally:
             self._close()
+        warnings = {alias: m.logout_warning for alias, m in self._members.items() if m.logout_warning}
+        for line in fold_reasons(warnings):
+            self._say(f"Warning: {line}")
         run = self._store.run
         if self._coordinator.was_stopped:
             self._store.mark_stopped()

@@ -28,6 +28,7 @@ class Member:
     client: NodeClient
     cores: int | None = None
     failure: str | None = None
+    logout_warning: str | None = None
     has_answered: bool = False
     """Whether the first login has succeeded or failed."""
     is_draining: bool = False
@@ -74,13 +75,16 @@ class Coordinator:
                 return self._logged_in(alias)
             case events.Attached(alias, cores):
                 self._attached(alias, cores)
-            case events.Ready(alias):
+            case events.Ready(alias, logout_warning):
+                self.members[alias].logout_warning = logout_warning
                 self.scheduler.set_ready(alias)
                 self._set_trouble(alias, None)
             case events.NotReady(alias, reason):
                 self._set_trouble(alias, reason)
             case events.Disconnected(alias, reason):
                 self._disconnected(alias, reason)
+            case events.LoggedOut(alias):
+                self.scheduler.disconnected(alias, time.monotonic())
             case events.Settled(alias):
                 self.members[alias].is_settled = True
             case events.Ended(alias, error):

@@ -51,8 +51,8 @@ class PoolEngine(Engine):
     def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
         from .controller import Controller
 
-        controller = Controller(store, self.inventory, sync, self.say)
-        failed = controller.run(tick, detach=detach)
+        controller = Controller(store, self.inventory, sync, self.say, detach=detach)
+        failed = controller.run(tick)
         self.took_all = None not in controller.scheduler.transfers.owner.values()
         self.running = sum(len(node.load.running) for node in controller.scheduler.nodes.values())
         return failed

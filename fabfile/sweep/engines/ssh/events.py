@@ -33,6 +33,9 @@ class Attached(NodeEvent[None]):
 class Ready(NodeEvent[None]):
     """The node has the round's code and settings."""
 
+    logout_warning: str | None
+    """Why detached work would not survive there. It is looked for only if the controller is about to leave."""
+
 
 @dataclass
 class NotReady(NodeEvent[None]):
@@ -57,6 +60,11 @@ class Settled(NodeEvent[None]):
 @dataclass
 class Disconnected(NodeEvent[None]):
     reason: str
+
+
+@dataclass
+class LoggedOut(NodeEvent[None]):
+    """The node's settings have been edited, so it logs in again."""
 
 
 @dataclass

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ....debug import log, start_thread
+from ....deploy.sync import require_python
 from ....errors import NodeError, UnreachableError
 from ....protocol.sweep.plan import PlanHeader
 from ....protocol.sweep.queue import BeginRound, Exchange, QueueOrders, Settle
 from ....transport.agent_client import AgentClient
+from ....transport.logout import logout_warning
 from ....transport.sessions import SessionPool
 from ...code import CodeSupply
 from ...mailbox import Mailbox, MailboxClosedError
@@ -24,6 +26,7 @@ from .events import (
     Disconnected,
     Ended,
     LoggedIn,
+    LoggedOut,
     NotReady,
     Outlook,
     Ready,
@@ -48,6 +51,7 @@ class ClientContext:
     header: PlanHeader
     incoming: Path
     closing: threading.Event
+    detach: bool
 
 
 class NodeClient:
@@ -68,6 +72,7 @@ class NodeClient:
 
     def retry_now(self) -> None:
         self._retry_at = 0
+        self._wake.set()
 
     def finish(self, *, settle: bool) -> bool:
         """Call it once `closing` is set. With `settle` an attached node may first send what it still has.
@@ -123,6 +128,9 @@ class NodeClient:
         supply_at = 0.0
         pause = _SHORTEST_PAUSE
         while not context.closing.is_set():
+            if agent.node != context.sessions.nodes[alias]:
+                # The agent learns `env` and `python` when it starts, and the pool all settings from BeginRound.
+                return self._send(LoggedOut(alias))
             if outlook.wanted and time.monotonic() >= supply_at:
                 is_ready = self._supply(agent, has_code)
                 supply_at = math.inf if is_ready else time.monotonic() + _REFUSED_RETRY_SECONDS
@@ -143,8 +151,9 @@ class NodeClient:
         log.debug("%s: preparing round %d", alias, header["round"])
         self._is_supplying = True
         try:
+            if has_code:
+                require_python(agent)
             code = supply.folder(alias) if has_code else supply.supply(agent, alias)
-            gpus = self._context.sessions.nodes[alias].gpus
             agent.call(
                 BeginRound(
                     settings={
@@ -152,10 +161,11 @@ class NodeClient:
                         "code": code,
                         "configs": header["recipes"],
                         "slots": agent.slots,
-                        "gpus": gpus,
+                        "gpus": agent.node.gpus,
                     }
                 )
             )
+            warning = logout_warning(agent) if self._context.detach else None
         except UnreachableError:
             raise
         except NodeError as error:
@@ -163,7 +173,7 @@ class NodeClient:
             return False
         finally:
             self._is_supplying = False
-        self._send(Ready(alias))
+        self._send(Ready(alias, warning))
         return True
 
     def _exchange(self, agent: AgentClient, receiver: Receiver, orders: QueueOrders) -> tuple[Outlook, bool]:
