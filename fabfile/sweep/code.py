@@ -16,6 +16,7 @@ from ..inventory.inventory import Inventory
 from ..protocol.deploy.snapshot import CopyAsFound, CopySnapshot, FinishSnapshot, HasSnapshot, UnpackSnapshot
 from ..protocol.sweep.plan import CodeVersion, FoundCode
 from ..transport.agent_client import AgentClient
+from .plan_copy import PlanCopy
 from .store import Store
 
 _MENTIONED = 3
@@ -84,6 +85,7 @@ class CodeSupply:
         self._inventory = inventory
         self._sync = sync
         self._say = say
+        self._plan = PlanCopy(store)
         self._lock = threading.Lock()
 
     def supply(self, agent: AgentClient, source: str) -> str:
@@ -91,12 +93,13 @@ class CodeSupply:
         header, folder = self._store.header, self.folder(source)
         if agent.call(HasSnapshot(folder=folder)):
             prepare(agent, self._sync)  # the environment may need building again
-            return folder
-        if header["digest"]:
-            self._copy_frozen(agent, folder, header["digest"])
         else:
-            self._copy_as_found(agent, folder)
-        agent.call(FinishSnapshot(folder=folder, outputs=header["outputs"]))
+            if header["digest"]:
+                self._copy_frozen(agent, folder, header["digest"])
+            else:
+                self._copy_as_found(agent, folder)
+            agent.call(FinishSnapshot(folder=folder, outputs=header["outputs"]))
+        self._plan.send(agent, source)
         return folder
 
     def folder(self, source: str) -> str:
