@@ -19,7 +19,8 @@ from ..inventory.inventory import Project
 from ..transport.logout import warn_about_logout
 from ..transport.sessions import SessionPool
 from .layout import NodeRoles, plan_processes
-from .mpi import Mpirun, common_subnet, find_open_mpi
+from .mpi import Mpirun
+from .mpi_setup import MpiSetup, set_up_mpi
 from .roles import role_processes
 from .settings import JobSettings
 
@@ -44,14 +45,16 @@ class Job:
             for member in members
         ]
         self._chief = members[0].alias
-        self.subnet = None
+        self._mpi: MpiSetup | None = None
         if settings.mpi:
             # mpirun numbers the ranks machine by machine.
             machines = [address.machine for address in self.addresses.values()]
             self.members.sort(key=lambda member: machines.index(self.addresses[member.alias].machine))
             taking_part = [each.alias for each in self.members if each.workers or each.alias == self._chief]
-            self.subnet = common_subnet({alias: self.addresses[alias] for alias in taking_part})
-            self._mpi = find_open_mpi(sessions, taking_part, settings.env)
+            self._mpi = set_up_mpi(
+                sessions, {alias: self.addresses[alias] for alias in taking_part}, settings.env
+            )
+        self.subnet = self._mpi.subnet if self._mpi else None
         self.plan = plan_processes(self.members)
         self._check_reach()
         self.run: GangRun | None = None
@@ -86,11 +89,7 @@ class Job:
         sessions, settings, chief = self._sessions, self._settings, self._chief
         processes = role_processes(sessions, self.plan, self.addresses, settings, self.restarts)
         workers = [process for process in processes if not process.service]
-        mpi = (
-            Mpirun(self._mpi, chief, workers, self.addresses, self.subnet, settings.env)
-            if self.subnet
-            else None
-        )
+        mpi = Mpirun(self._mpi, chief, workers, self.addresses) if self._mpi else None
         rendezvous = (
             (self.addresses[chief].ip, free_port(sessions, chief, _RENDEZVOUS_PORT))
             if settings.detach

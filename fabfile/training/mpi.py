@@ -10,78 +10,19 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from ipaddress import IPv4Network
+from dataclasses import replace
 
 from ..common.command import quote
 from ..config.placeholders import literal_command
-from ..debug import log
-from ..errors import FleetError
 from ..gang.addresses import Address
 from ..gang.failure import Failure
 from ..gang.gang import Gang
 from ..gang.process import Process
-from ..inventory.names import fold_names
-from ..protocol.gang.mpi import GetMpirunVersion
-from ..transport.group import failures, in_parallel
-from ..transport.sessions import SessionPool, node_failures
+from .mpi_setup import OPEN_MPI_4, MpiSetup
 
 _RANK_SCRIPT = 'eval "script=\\$FABFLEET_RANK_$OMPI_COMM_WORLD_RANK"; . "$script"'
 _BLAME = re.compile(r"MPI_ABORT was invoked on rank (\d+)|process rank (\d+) with PID")
 _OWN_ROLES = ("mpirun", "orted", "prted")
-
-
-@dataclass(frozen=True)
-class OpenMpi:
-    """The names that changed when Open MPI 5 replaced its runtime, ORTE, with PRRTE."""
-
-    versions: str
-    daemon: str
-    runtime_flag: str
-    launcher: str
-    runtime_network: str
-
-
-OPEN_MPI_4 = OpenMpi("4 or older", "orted", "--mca", "rsh", "oob_tcp_if_include")
-OPEN_MPI_5 = OpenMpi("5 or newer", "prted", "--prtemca", "ssh", "prte_if_include")
-
-
-def common_subnet(addresses: Mapping[str, Address]) -> IPv4Network:
-    """The narrowest of the nodes' networks that holds them all."""
-    networks = {address.network for address in addresses.values() if address.network}
-    shared = [net for net in networks if all(each.lies_in(net) for each in addresses.values())]
-    if shared:
-        return max(shared, key=lambda network: network.prefixlen)
-    groups: dict[str, list[str]] = {}
-    for alias, address in addresses.items():
-        groups.setdefault(str(address.network or address.ip), []).append(alias)
-    listing = "; ".join(f"{fold_names(aliases)} in {network}" for network, aliases in groups.items())
-    raise FleetError(
-        f"MPI needs one subnet that all nodes are in, and they disagree: {listing}. "
-        "Leave out the odd nodes, set lan_ip to addresses of one subnet, or launch without --mpi."
-    )
-
-
-def find_open_mpi(sessions: SessionPool, aliases: list[str], env: dict[str, str]) -> OpenMpi:
-    """The generation of Open MPI that these nodes have on their PATH, given the job's `env`."""
-    answers = dict(in_parallel(aliases, lambda alias: sessions.call(alias, GetMpirunVersion(env=env))))
-    advice = "there is no mpirun on its PATH. Install Open MPI there, or set PATH under env in hosts.yaml."
-    if errors := failures(answers) | {alias: advice for alias, text in answers.items() if text is None}:
-        raise node_failures(errors)
-    groups: dict[OpenMpi, list[str]] = {}
-    for alias, text in answers.items():
-        # Vendors' builds, which print their own names and numbers, are taken to have the older options.
-        version = re.search(r"\(Open MPI\) (\d+)", str(text))
-        found = OPEN_MPI_5 if version and int(version[1]) >= 5 else OPEN_MPI_4
-        log.debug("%s: has Open MPI %s", alias, found.versions)
-        groups.setdefault(found, []).append(alias)
-    if len(groups) > 1:
-        listing = "; ".join(f"{each.versions} on {fold_names(own)}" for each, own in groups.items())
-        raise FleetError(
-            f"the nodes' versions of Open MPI cannot work together: {listing}. Install one version on all, "
-            "or choose it with PATH under env in hosts.yaml."
-        )
-    return next(iter(groups))
 
 
 def daemon_script(printed: str) -> str:
@@ -94,19 +35,10 @@ def daemon_script(printed: str) -> str:
 
 class Mpirun:
     def __init__(
-        self,
-        version: OpenMpi,
-        chief: str,
-        workers: list[Process],
-        addresses: Mapping[str, Address],
-        subnet: IPv4Network,
-        env: Mapping[str, str],
+        self, setup: MpiSetup, chief: str, workers: list[Process], addresses: Mapping[str, Address]
     ) -> None:
-        """`env` is the job's own, which mpirun and its daemons get too, since it may say where they are."""
-        self._version = version
-        self._env = env
+        self._setup = setup
         self._workers = workers
-        self._subnet = subnet
         self._marker = "fabfleet-daemon-" + os.urandom(4).hex()
         self._blamed: int | None = None
         # Nodes that are one machine are one host to MPI.
@@ -120,7 +52,7 @@ class Mpirun:
         self.process = Process(chief, "mpirun", None, literal_command(self._words()))
 
     def _words(self) -> list[str]:
-        version = self._version
+        version, subnet = self._setup.version, self._setup.subnet
         runtime = {
             "plm": version.launcher,
             f"plm_{version.launcher}_agent": f"echo {self._marker}",
@@ -128,14 +60,14 @@ class Mpirun:
             f"plm_{version.launcher}_assume_same_shell": "0",
         }
         # PRRTE refuses the loopback on a machine that has another interface. One machine needs no daemon anyway.
-        if version is OPEN_MPI_4 or not self._subnet.is_loopback:
-            runtime[version.runtime_network] = str(self._subnet)
+        if version is OPEN_MPI_4 or not subnet.is_loopback:
+            runtime[version.runtime_network] = str(subnet)
         return [
             *("mpirun", "--allow-run-as-root", "--leave-session-attached", "-wdir", "/"),
             *("--bind-to", "none", "--map-by", "slot", "-np", str(len(self._workers))),
             *("--host", ",".join(f"{host}:{len(ranks)}" for host, ranks in self._ranks.items())),
             *(word for name, text in runtime.items() for word in (version.runtime_flag, name, text)),
-            *("--mca", "btl_tcp_if_include", str(self._subnet)),
+            *("--mca", "btl_tcp_if_include", str(subnet)),
             *("/bin/sh", "-c", _RANK_SCRIPT),
         ]
 
@@ -150,7 +82,7 @@ class Mpirun:
         """Tells each rank on the host which script is its own."""
         assert self._gang
         progress = self._gang.progress
-        return dict(self._env) | {
+        return self._setup.env | {
             f"FABFLEET_RANK_{each.rank}": str(progress[each].script) for each in self._ranks.get(host, ())
         }
 
@@ -169,7 +101,7 @@ class Mpirun:
         command = literal_command(["/bin/sh", "-c", daemon_script(request[2])])
         node = self._ranks[host][0].node
         self._gang.start(
-            [Process(node, self._version.daemon, number, command, env=self._env_on(host), service=True)]
+            [Process(node, self._setup.version.daemon, number, command, env=self._env_on(host), service=True)]
         )
         self._awaited.remove(host)
         return True

@@ -41,9 +41,9 @@ def sleepers(fleet):
 @pytest.mark.parametrize("described", [True, False], ids=["today", "without a description"])
 def test_workers_are_found_followed_stopped_and_cleaned(fleet, found, described):
     fleet.add_nodes(a=2, b=1)
-    fleet.run("launch-workers", "--run", "my crew", "--cmd", "echo I am {id}; [ {id} = 0 ] || exec sleep 600")
+    fleet.run("launch-workers", "--run", "my run", "--cmd", "echo I am {id}; [ {id} = 0 ] || exec sleep 600")
     wait_until(lambda: sleepers(fleet) == 2)
-    before = json.loads((fleet.root / "results/my crew/state/run.json").read_text())
+    before = json.loads((fleet.root / "results/my run/state/run.json").read_text())
     shutil.rmtree(fleet.root / "results")
     for path in (
         () if described else list((fleet.folder / "homes").glob("*/*/*/.fabfleet/gangs/*/*/run.json"))
@@ -55,7 +55,7 @@ def test_workers_are_found_followed_stopped_and_cleaned(fleet, found, described)
     assert set(rebuild(fleet, [part]).info["nodes"]) == ({"a", "b"} if described else {"b"})
     if not described:
         rebuild(fleet, found("a"))
-    wait_until(lambda: summary(fleet, "collect") == ("my crew", "workers", "running", 3, 1, 2))
+    wait_until(lambda: summary(fleet, "collect") == ("my run", "workers", "running", 3, 1, 2))
     assert fleet.run("logs", "--json").json["logs"] == {f"worker-{n}": f"I am {n}\n" for n in range(3)}
     assert summary(fleet, "stop")[2] == "stopped" and not sleepers(fleet)
     assert [part.is_alive for part in found("ab")] == [False, False]

@@ -149,8 +149,17 @@ def test_nodes_with_another_open_mpi_or_none_are_named_before_anything_starts(fl
     fleet.add_local("b", env=mpi_env)
     done = fleet.run("launch", "--mpi", "--cmd", "echo started", expect=1)
     assert "4 or older on a; 5 or newer on b" in done.stderr and not said(done)
-    done = fleet.run("launch", "--mpi", "--env", "PATH=/nowhere", "--cmd", "true", expect=1)
-    assert "a,b: there is no mpirun on its PATH" in done.stderr
+    fleet.add_local("b", env={"PATH": "/nowhere"})
+    assert (
+        "b: there is no mpirun on its PATH" in fleet.run("launch", "--mpi", "--cmd", "true", expect=1).stderr
+    )
+
+
+def test_a_path_that_the_job_replaces_does_not_hide_mpirun(fleet):
+    need("mpirun")
+    fleet.add_local("a")
+    done = fleet.run("launch", "--mpi", "--env", "PATH=/nowhere", "--cmd", "echo $PATH")
+    assert said(done) == {"a worker 0": "/nowhere"}
 
 
 @pytest.mark.parametrize("mpi_env", [5], indirect=True)
