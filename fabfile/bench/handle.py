@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..common import processes
 from ..common.files import read_chunks
+from ..common.process_table import is_certainly_alive
 from ..errors import InputError, suggest
 from ..runs.folder import RunFolder
 from ..runs.handle import Counts, RunHandle
@@ -34,7 +35,7 @@ class BenchHandle(RunHandle):
     def stop(self) -> dict[str, str]:
         mark, give_up = stop_mark(self.run), time.monotonic() + _STOP_SECONDS
         controller = self._is_attached() and self.run.info.get("controller")
-        if controller and processes.is_alive(controller):
+        if controller and is_certainly_alive(controller):
             # Only the first release names its process. It knows no mark, and may be ignoring SIGINT.
             processes.send([controller[0]], signal.SIGTERM)
         while self.run.has_controller and time.monotonic() < give_up:

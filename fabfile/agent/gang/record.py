@@ -16,6 +16,7 @@ from ...common.command import expand_home
 from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
 from ...common.files import list_folder, read_json, remove_tree, safe_name, write_json
+from ...common.process_table import is_certainly_alive
 from ...protocol.gang.record import (
     FORMAT,
     GetReport,
@@ -38,6 +39,7 @@ _STATE = "state.json"
 _DESCRIPTION = "run.json"
 _MAX_PIECE = 2**22
 _STOP_SECONDS = 30
+_KILL_SECONDS = 10
 
 
 def _all_runs(workdir: str) -> str:
@@ -137,13 +139,15 @@ def list_gangs(session: Session) -> list[StoredGang]:
 @handles(StopGang)
 def stop(session: Session, run: str, workdir: str) -> Report:
     state = _read_state(_folder(session, run, workdir))
-    if state and processes.is_alive(supervisor := state["keeper"]):
-        processes.send([supervisor[0]], signal.SIGTERM)
-        give_up = time.monotonic() + _STOP_SECONDS
-        while processes.is_alive(supervisor):
-            if time.monotonic() > give_up:
-                processes.send([supervisor[0]], signal.SIGKILL)
-            time.sleep(0.02)
+    began, was_asked = time.monotonic(), False
+    while state and processes.is_alive(supervisor := state["keeper"]):
+        waited = time.monotonic() - began
+        if waited > _STOP_SECONDS + _KILL_SECONDS:
+            raise RefusedError(f"the gang's supervisor (process {supervisor[0]}) cannot be ended")
+        if (waited > _STOP_SECONDS or not was_asked) and is_certainly_alive(supervisor):
+            processes.send([supervisor[0]], signal.SIGKILL if was_asked else signal.SIGTERM)
+            was_asked = True
+        time.sleep(0.02)
     return report(session, run=run, workdir=workdir)
 
 
