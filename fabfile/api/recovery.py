@@ -65,9 +65,8 @@ class RunSearch:
         self._asked.add(agent.node.alias)
         for sweep in list_sweeps(agent, self._known):
             self._found.setdefault(sweep.id, FoundRun()).sweep.append(sweep)
-        for gang in list_gangs(agent):
-            if gang.id not in self._known:
-                self._found.setdefault(gang.id, FoundRun()).gang.append(gang)
+        for gang in list_gangs(agent, self._known):
+            self._found.setdefault(gang.id, FoundRun()).gang.append(gang)
 
     def ask_nodes(self) -> RunSearch:
         scope = self._scope

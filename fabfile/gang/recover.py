@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..config.value import Value
 from ..debug import log
 from ..errors import InputError
-from ..inventory.inventory import Inventory, Project
+from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.gang.record import ListGangs, Report, StoredGang
 from ..runs.folder import RunFolder, list_runs
@@ -39,9 +38,12 @@ class FoundGang:
         return self.report["ending"] is None
 
 
-def list_gangs(agent: AgentClient) -> list[FoundGang]:
+def list_gangs(agent: AgentClient, known: Sequence[str] = ()) -> list[FoundGang]:
     """The runs of `launch-workers` and `launch` that a node has in its workdir, running or not."""
-    return [_found(agent.node, stored) for stored in agent.call(ListGangs(), timeout=_ANSWER_SECONDS)]
+    return [
+        _found(agent.node, stored)
+        for stored in agent.call(ListGangs(known=list(known)), timeout=_ANSWER_SECONDS)
+    ]
 
 
 def _found(node: Node, stored: StoredGang) -> FoundGang:
@@ -64,8 +66,10 @@ def rebuild_run(inventory: Inventory, parts: Sequence[FoundGang]) -> RunFolder:
     runs = list_runs(inventory.project)
     run = next((each for each in runs if each.id == parts[0].id), None)
     if run is None:
-        run = _new_folder(inventory.project, parts)
-        max([*runs, run], key=lambda each: float(each.info["created"])).make_latest()
+        first, kind = parts[0], "launch" if any(part.kind == "launch" for part in parts) else "workers"
+        run = RunFolder.recreate(
+            inventory.project, first.name, kind, first.id, first.created, processes=[], reports={}
+        )
     if not run.info.get("recovered"):
         return run
     log.debug("rebuilding the run %s from %d nodes", run.name, len(parts))
@@ -81,15 +85,3 @@ def rebuild_run(inventory: Inventory, parts: Sequence[FoundGang]) -> RunFolder:
             run.update(finished=False, state=None)
             store_reports(run, reports)
     return run
-
-
-def _new_folder(project: Project, parts: Sequence[FoundGang]) -> RunFolder:
-    """It is named as before. If another run has that name now, it is named by its id, or else by the date."""
-    first = parts[0]
-    kind = "launch" if any(part.kind == "launch" for part in parts) else "workers"
-    info = {"id": first.id, "created": first.created, "recovered": True, "processes": [], "reports": {}}
-    for name in (first.name, first.id):
-        if not os.path.lexists(project.results / name):
-            with contextlib.suppress(InputError):
-                return RunFolder.create(project, Value(name, first.node.alias), kind, **info)
-    return RunFolder.create(project, None, kind, **info)

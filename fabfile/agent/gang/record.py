@@ -121,14 +121,14 @@ def report(session: Session, run: str, workdir: str) -> Report:
 
 
 @handles(ListGangs)
-def list_gangs(session: Session) -> list[StoredGang]:
+def list_gangs(session: Session, known: list[str]) -> list[StoredGang]:
     found = []
     for name in sorted(list_folder(_all_runs(session.workdir))):
         run = re.sub("%([0-9a-f]{2})", lambda match: chr(int(match[1], 16)), name)  # This undoes safe_name.
         folder = _folder(session, run, session.workdir)
         # A run that a newer fabfleet started, or that is being removed, must not hide the others.
         with contextlib.suppress(RefusedError, FileNotFoundError):
-            if _read_state(folder):
+            if run not in known and _read_state(folder):
                 description: RunDescription | None = read_json(os.path.join(folder, _DESCRIPTION))
                 created = description["created"] if description else os.stat(os.path.dirname(folder)).st_mtime
                 progress = report(session, run=run, workdir=session.workdir)

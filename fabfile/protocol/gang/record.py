@@ -59,7 +59,9 @@ class LogStart(TypedDict):
 
 
 class ListGangs(Request["list[StoredGang]"]):
-    """The runs in the node's present workdir."""
+    """The runs in the node's present workdir, except those whose ids are `known`."""
+
+    known: list[str]
 
 
 class GetReport(Request[Report]):
