@@ -48,6 +48,15 @@ class Benchmarked:
     skipped: list[SkippedDesign]
     stopped: bool
     """Whether `stop` ended it early."""
+    csv: Path | None = None
+    """The rows of `out` as CSV, unless there are none or it could not be written."""
+
+    def summary(self, field: str | None = None) -> list[dict[str, Any]]:
+        """For each design, the field's median and range, and its speed-up and efficiency."""
+        from ..bench.summary import field_name
+        from ..reports.bench import summary_json
+
+        return summary_json(self.designs, field_name(field or self.field))
 
 
 class WorkerMethods(ClusterBase):
@@ -130,4 +139,5 @@ class WorkerMethods(ClusterBase):
             runner.failed,
             runner.skipped,
             runner.stopped,
+            runner.csv,
         )

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import difflib
 import hashlib
+import itertools
 import json
+import math
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..config.grid import read_axis
 from ..config.value import Section, Value
 from ..inventory.inventory import Inventory
 from ..inventory.names import split_names
@@ -18,6 +22,7 @@ from .placement import MAX_WORKERS
 
 OUR_KEYS = ("K", "workers_per_node", "nodes", "repeats", "label")
 MAX_REPEATS = 1_000_000
+MAX_GRID_DESIGNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Design:
     per_node: int | None
     repeats: int
     label: str
+    grid_key: str | None = None
+    """In a grid, its seeds come from this. Its index depends on what has run before."""
 
     def __str__(self) -> str:
         return f"design {self.index}" + (f" ({self.label})" if self.label else "")
@@ -37,7 +44,10 @@ class Design:
     def seed(self, repeat: int) -> Any:
         if self.contents.get("seed") is not None:
             return self.contents["seed"]
-        return int(hashlib.sha256(f"{self.index}-{repeat}".encode()).hexdigest(), 16) % 1_000_000
+        return (
+            int(hashlib.sha256(f"{self.grid_key or self.index}-{repeat}".encode()).hexdigest(), 16)
+            % 1_000_000
+        )
 
     def named_nodes(self, inventory: Inventory) -> dict[str, str | None] | None:
         """Aliases in order, each with the lan_ip written beside it. None if the design names none."""
@@ -59,16 +69,64 @@ def identity(index: Any, contents: Any) -> str:
     return json.dumps([index, contents], sort_keys=True)
 
 
-def read_designs(listing: Value, params: Value) -> list[Design]:
-    defaults = _with_our_spelling(params)
-    designs = [_read_design(index, entry, defaults) for index, entry in enumerate(listing.items())]
-    if not designs:
-        raise listing.error("lists no design")
-    return designs
+def read_designs(keys: Section) -> list[Design]:
+    """Each entry of `designs`, crossed with `grid`, on top of `params`."""
+    defaults = _with_our_spelling(keys.or_blank("params"))
+    grid = keys.or_blank("grid")
+    if grid.entries() and "designs" not in keys:
+        listed: list[tuple[Value, dict[str, Value]]] = [(grid, {})]
+    else:
+        listed = [(entry, _with_our_spelling(entry)) for entry in keys.required("designs").items()]
+    if not listed:
+        raise keys["designs"].error("lists no design")
+    axes = _with_our_spelling(grid, written=set(defaults).union(*(own for _, own in listed)))
+    for entry, own in listed:
+        if both := sorted(own.keys() & axes.keys()):
+            raise entry.error(f"sets '{both[0]}', which the grid sets too")
+    points = [read_axis(axis) for axis in axes.values()]
+    if axes and len(listed) * math.prod(map(len, points)) > MAX_GRID_DESIGNS:
+        raise grid.error(f"makes more than the limit of {MAX_GRID_DESIGNS:,} designs")
+    values = [
+        [Value.of(p, axis.place) for p in each] for axis, each in zip(axes.values(), points, strict=True)
+    ]
+    crossed = itertools.product(listed, itertools.product(*values))
+    designs = [
+        _read_design(index, entry, own | dict(zip(axes, point, strict=True)), defaults)
+        for index, ((entry, own), point) in enumerate(crossed)
+    ]
+    return _seeded_by_contents(designs) if axes else designs
 
 
-def _read_design(index: int, entry: Value, defaults: dict[str, Value]) -> Design:
-    own = _with_our_spelling(entry)
+def _seeded_by_contents(designs: Iterable[Design]) -> list[Design]:
+    """Equal designs are told apart by their order."""
+    seen: Counter[str] = Counter()
+    seeded = []
+    for design in designs:
+        contents = identity(None, design.contents)
+        seeded.append(replace(design, grid_key=f"{contents}#{seen[contents]}"))
+        seen[contents] += 1
+    return seeded
+
+
+def keep_indexes(designs: list[Design], earlier: Iterable[tuple[int, dict[str, Any]]]) -> list[Design]:
+    """Gives a grid's designs the indexes that they have in `earlier` rows, and new ones the lowest free ones.
+
+    Widening a grid moves its designs, but rows and logs know a design by its index.
+    """
+    known: dict[str, set[int]] = {}
+    for index, contents in earlier:
+        known.setdefault(identity(None, contents), set()).add(index)
+    reserved = {index for indexes in known.values() for index in indexes}
+    free = (index for index in itertools.count() if index not in reserved)
+    numbered: dict[int, Design] = {}
+    for design in designs:
+        own = [index for index in known.get(identity(None, design.contents), ()) if index not in numbered]
+        index = min(own) if own else next(free)
+        numbered[index] = replace(design, index=index)
+    return _seeded_by_contents(numbered[index] for index in sorted(numbered))
+
+
+def _read_design(index: int, entry: Value, own: dict[str, Value], defaults: dict[str, Value]) -> Design:
     values = own | {key: value for key, value in defaults.items() if key not in own}
     keys = Section(entry)
     keys.update({key: value for key, value in values.items() if value.data is not None})
@@ -84,10 +142,10 @@ def _read_design(index: int, entry: Value, defaults: dict[str, Value]) -> Design
     )
 
 
-def _with_our_spelling(mapping: Value) -> dict[str, Value]:
+def _with_our_spelling(mapping: Value, written: Collection[str] = ()) -> dict[str, Value]:
     """`Repeats` means `repeats`, but a `k` beside a `K` is the user's own."""
     entries = mapping.entries()
-    unwritten = {key.lower(): key for key in OUR_KEYS if key not in entries}
+    unwritten = {key.lower(): key for key in OUR_KEYS if key not in entries and key not in written}
     return {unwritten.pop(key.strip().lower(), key): value for key, value in entries.items()}
 
 
@@ -123,10 +181,15 @@ def likely_typos(designs: list[Design], used: Collection[str]) -> Iterator[str]:
 def choose(designs: list[Design], only: Value | None) -> list[Design]:
     if only is None:
         return designs
+    indexes = {design.index for design in designs}
     chosen: set[int] = set()
     for term in only.text().replace(",", " ").split() or [""]:
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", term)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < len(designs):
-            raise only.error(f"'{term}' names no design. They are numbered from 0 to {len(designs) - 1}.")
-        chosen.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, -1)
+        if first > last or not {first, last} <= indexes:
+            gaps = ", with gaps" if len(indexes) <= max(indexes) - min(indexes) else ""
+            raise only.error(
+                f"'{term}' names no design. They are numbered from {min(indexes)} to {max(indexes)}{gaps}."
+            )
+        chosen.update(index for index in indexes if first <= index <= last)
     return [design for design in designs if design.index in chosen]

@@ -69,8 +69,18 @@ def design_of(row: Row) -> dict[str, Any]:
     return design if isinstance(design, dict) else {}
 
 
+def has_own_design(row: Row) -> bool:
+    """Whether the row's `design` came from the coordinator."""
+    return "design" in _ours(row)
+
+
 def identity_of(row: Row) -> str:
     return identity(row["design_index"], design_of(row))
+
+
+def designs_in(out: Path) -> list[tuple[int, dict[str, Any]]]:
+    """The index and the design of each repeat so far, good or failed."""
+    return [(row["design_index"], design_of(row)) for row in read_rows(out) + read_rows(failed_path(out))]
 
 
 def make_row(result: Row, facts: Row, seed: Any, design: dict[str, Any]) -> Row:

@@ -27,7 +27,8 @@ from ..transport.agent_client import AgentClient
 from ..transport.group import in_parallel, successes
 from ..transport.sessions import SessionPool, node_failures
 from . import rows
-from .designs import Design, choose, identity, likely_typos
+from .csv_file import write_csv
+from .designs import Design, choose, identity, keep_indexes, likely_typos
 from .handle import log_path
 from .placement import Placement, describe, fill_nodes
 from .repeat import Measured, check_commands, run_repeat
@@ -54,7 +55,14 @@ class BenchRunner:
         """Checks all input, and starts nothing. `options` holds the task's flags."""
         self._say, self._on_line = say, on_line
         self._benchmark = benchmark = read_benchmark(inventory, options.get("config"))
-        self._designs = choose(benchmark.designs, options.get("only"))
+        out = options.optional("out", lambda value: Path(value.text()).expanduser().resolve())
+        if out:
+            rows.check_writable(out)
+        resumed = _resumed_run(inventory, options, out) if "resume" in options else None
+        designs = benchmark.designs
+        if benchmark.has_grid and (earlier := out or (resumed and rows.out_of(resumed))):
+            designs = keep_indexes(designs, rows.designs_in(earlier))
+        self._designs = choose(designs, options.get("only"))
         self._coordinator = benchmark.coordinator or nodes[0]
         if self._coordinator.alias in excluded:
             raise InputError(
@@ -72,15 +80,21 @@ class BenchRunner:
         self._own_ports = {design.index: design.keys.optional("port", Value.port) for design in self._designs}
         for design in self._designs:
             check_commands(benchmark, design, list(self._nodes[design.index]))
-        for warning in likely_typos(self._designs, benchmark.placeholders):
+        benchmark.coordinator_command.warn(say)
+        benchmark.worker_command.warn(say)
+        for warning in dict.fromkeys(likely_typos(self._designs, benchmark.placeholders)):
             say(f"warning: {warning}")
         self._prepare = preparing(None if "no-sync" in options else Sync(inventory, say))
         self._stop = StopWatcher()
         self._sessions = SessionPool(
             (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, self._on_login
         )
-        self.run = _open_run(inventory, options)
+        self.run = resumed or RunFolder.create(inventory.project, options.get("run"), "bench")
+        self.run.make_latest()
+        if out:
+            self.run.update(out=os.path.relpath(out, self.run.path.resolve()))
         self.out = rows.out_of(self.run)
+        self.csv: Path | None = None
         self._resume = "resume" in options
         self.rows: list[rows.Row] = []
         """The good repeats of the chosen designs, with those that --resume found."""
@@ -110,6 +124,7 @@ class BenchRunner:
                 self.stopped = True
             finally:
                 self._note_counts(finished=True, state=state)
+                self.csv = write_csv(self.out, self._say)
 
     def _on_login(self, agent: AgentClient) -> None:
         with self._stop.interrupting(agent.channel.hang_up):  # That ends a long project.setup too.
@@ -239,23 +254,14 @@ class BenchRunner:
             )
 
 
-def _open_run(inventory: Inventory, options: Section) -> RunFolder:
-    """Makes a new run. With --resume it opens the one that is named, or else the latest that wrote --out."""
+def _resumed_run(inventory: Inventory, options: Section, out: Path | None) -> RunFolder | None:
+    """The run that is named, or else the latest that wrote --out."""
     project, name = inventory.project, options.get("run")
-    out = options.optional("out", lambda value: Path(value.text()).expanduser().resolve())
-    if out:
-        rows.check_writable(out)
-    run = None
-    if "resume" in options and name and name.text() != "latest":
+    if name and name.text() != "latest":
         path = project.results / run_name(name)
         run = RunFolder(path) if is_run(path) else None
-    elif "resume" in options:
-        earlier = [each for each in list_runs(project) if each.kind == "bench"]
-        run = next((each for each in reversed(earlier) if out in (None, rows.out_of(each))), None)
-    if run and run.kind != "bench":
-        raise InputError(f"--run: {run.name} is not a benchmark")
-    run = run or RunFolder.create(project, name, "bench")
-    run.make_latest()
-    if out:
-        run.update(out=os.path.relpath(out, run.path.resolve()))
-    return run
+        if run and run.kind != "bench":
+            raise InputError(f"--run: {run.name} is not a benchmark")
+        return run
+    earlier = [each for each in list_runs(project) if each.kind == "bench"]
+    return next((each for each in reversed(earlier) if out in (None, rows.out_of(each))), None)

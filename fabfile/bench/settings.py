@@ -17,7 +17,7 @@ from ..inventory.node import Node, existing_file, ssh_word
 from .designs import OUR_KEYS, Design, read_designs, split_lan_ip
 
 _KEYS = (
-    *("coordinator", "port", "coordinator_command", "worker_command", "designs", "params"),
+    *("coordinator", "port", "coordinator_command", "worker_command", "designs", "grid", "params"),
     *("ready", "timeout", "linger", "cwd", "env"),
 )
 _BUILT_INS = NODE_NAMES | {"port", "host", "connect", "seed", "repeat", "design", "design_index", *OUR_KEYS}
@@ -38,6 +38,10 @@ class Benchmark:
     designs: list[Design]
 
     @property
+    def has_grid(self) -> bool:
+        return self.designs[0].grid_key is not None
+
+    @property
     def placeholders(self) -> frozenset[str]:
         return self.coordinator_command.names | self.worker_command.names
 
@@ -46,7 +50,7 @@ def read_benchmark(inventory: Inventory, config: Value | None) -> Benchmark:
     defaults = inventory.keys.or_blank("bench").section(("config", *_KEYS))
     own = _read_file(inventory, defaults, config)
     keys = defaults if own is None else own.over(defaults, merge=["params"])
-    designs = read_designs(keys.required("designs"), keys.or_blank("params"))
+    designs = read_designs(keys)
     design_keys = {key for design in designs for key in design.contents}
     names, on_node = _BUILT_INS | design_keys, NODE_NAMES - design_keys
     coordinator, lan_ip = _read_coordinator(inventory, keys.get("coordinator"))
@@ -71,7 +75,7 @@ def _read_file(inventory: Inventory, defaults: Section, config: Value | None) ->
         path = Path(config.text()).expanduser()
     elif "config" in defaults:
         path = Path(os.path.relpath(existing_file(defaults["config"], inventory.project.root)))
-    elif "designs" in defaults:
+    elif "designs" in defaults or "grid" in defaults:
         return None
     else:
         raise InputError(f"name a benchmark file with --config, or as config under bench: in {FILE_NAME}")

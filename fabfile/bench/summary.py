@@ -58,7 +58,7 @@ class DesignRows:
 
     def as_json(self, field: str) -> dict[str, Any]:
         which = {"design_index": self.index, "label": self.label, "K": self.design.get("K")}
-        return which | {"assignment": self.assignment} | self.statistics(field)
+        return which | {"design": self.design, "assignment": self.assignment} | self.statistics(field)
 
 
 def by_design(rows: Iterable[Row]) -> list[DesignRows]:

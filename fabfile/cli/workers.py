@@ -87,12 +87,14 @@ def bench(flags: Flags) -> int:
         raise KeyboardInterrupt  # It ends as it does on Ctrl-C.
     groups, field = done.designs, done.field
     document = {"run": done.run.name, "out": str(done.out), "field": field, "ok": len(done.rows)}
-    details = {"designs": [g.as_json(field) for g in groups], "failed": done.failed, "skipped": done.skipped}
+    document["csv"] = done.csv and str(done.csv)
+    details = {"designs": done.summary(), "failed": done.failed, "skipped": done.skipped}
     flags.answer(document | details, "\n" + table(*summary_table(groups, field)) if groups else "")
     if groups and not any(group.values(field) for group in groups):
         say(f"No result has a number '{field}'. {suggest(field, groups[0].numbers[0])}")
     if done.rows:
-        say(f"\n{plural(len(done.rows), 'row')} in {os.path.relpath(done.out)}. Plot them with: report")
+        files = " and ".join(os.path.relpath(path) for path in (done.out, done.csv) if path)
+        say(f"\n{plural(len(done.rows), 'row')} in {files}. Plot them with: report")
     if done.failed:
         say(f"{plural(len(done.failed), 'repeat')} failed: see {os.path.relpath(failed_path(done.out))}")
     if done.skipped:

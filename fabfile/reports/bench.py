@@ -1,15 +1,45 @@
-"""The table of a benchmark's designs, for the terminal and for its report."""
+"""A benchmark's designs as a table, for the terminal and for its report, and as JSON."""
 
+import json
 from typing import Any
 
+from ..bench.scaling import scaling_of
 from ..bench.summary import DesignRows
+from ..runs.flat_rows import flatten
+
+
+def summary_json(groups: list[DesignRows], field: str) -> list[dict[str, Any]]:
+    return [
+        group.as_json(field) | scaling._asdict()
+        for group, scaling in zip(groups, scaling_of(groups, field), strict=True)
+    ]
 
 
 def summary_table(groups: list[DesignRows], field: str) -> tuple[list[str], list[list[Any]]]:
-    headers = ["design", "label", "K", "nodes", "repeats", f"median {field}", "min", "max", "spread"]
-    return headers, [_row(group, group.statistics(field)) for group in groups]
+    """The last three columns are there only if some design has another to be compared with."""
+    scalings = scaling_of(groups, field)
+    compared = any(each.baseline not in (None, g.index) for g, each in zip(groups, scalings, strict=True))
+    first = ["design", "label", "K"]
+    last = ["nodes", "repeats", f"median {field}", "min", "max", "spread"]
+    last += ["speed-up", "efficiency", "baseline"] if compared else []
+    varying = _varying(groups)
+    rows = [
+        [
+            *(group.index, group.label, group.design.get("K")),
+            *(column[at] for column in varying.values()),
+            len(group.assignment) if isinstance(group.assignment, list) else None,
+            *group.statistics(field).values(),
+            *(scalings[at] if compared else ()),
+        ]
+        for at, group in enumerate(groups)
+    ]
+    return [*first, *(f"design.{key}" if key in first + last else key for key in varying), *last], rows
 
 
-def _row(group: DesignRows, figures: dict[str, Any]) -> list[Any]:
-    nodes = len(group.assignment) if isinstance(group.assignment, list) else None
-    return [group.index, group.label, group.design.get("K"), nodes, *figures.values()]
+def _varying(groups: list[DesignRows]) -> dict[str, list[Any]]:
+    """The values of each key that differs between designs, and that has no column already."""
+    own = ({k: v for k, v in group.design.items() if k not in ("K", "label", "repeats")} for group in groups)
+    designs = [flatten(design, "", {}) for design in own]
+    keys = dict.fromkeys(key for design in designs for key in design)
+    columns = {key: [design.get(key) for design in designs] for key in keys}
+    return {key: column for key, column in columns.items() if len(set(map(json.dumps, column))) > 1}

@@ -1,3 +1,4 @@
+import csv
 import hashlib
 import json
 import os
@@ -159,6 +160,35 @@ def test_a_workers_failure_ends_that_repeat_only_and_resume_makes_up_for_it(flee
     assert summary["designs"][0]["repeats"] == 3
 
 
+def test_a_widened_grid_runs_only_its_new_designs_and_all_get_a_speed_up_and_a_csv_row(fleet):
+    fleet.add_local("a", slots=2)
+    study(fleet)
+    timed = """{python} coordinator.py {design} {port}; k={K} n={size}; echo '{"t": '$((n / k + 10))}"""
+
+    def bench(sizes, workers, *flags):
+        grid = {"size": sizes, "K": workers}
+        fleet.write("bench.yaml", {"grid": grid, "params": {"repeats": 1}, "coordinator_command": timed})
+        return fleet.run("bench", "--field", "t", *flags)
+
+    bench([20, 60], [2])
+    before = rows(fleet)
+    answer = bench([20, 60], [1, 2], "--resume", "--json").json
+    assert rows(fleet)[:2] == before and len(rows(fleet)) == answer["ok"] == 4
+    shown = ("design_index", "K", "median", "speedup", "efficiency", "baseline")
+    assert [(each["design"]["size"], *map(each.get, shown)) for each in answer["designs"]] == [
+        (20, 0, 2, 20, 1.5, 0.75, 2),
+        (60, 1, 2, 40, 1.75, 0.875, 3),
+        (20, 2, 1, 30, 1, 1, 2),
+        (60, 3, 1, 70, 1, 1, 3),
+    ]
+    assert len(list(fleet.root.glob("results/latest/logs/*.log"))) == 4
+    with open(answer["csv"], newline="") as file:
+        assert [line["result.t"] for line in csv.DictReader(file)] == ["20", "40", "30", "70"]
+    table = bench([60, 20], [1, 2], "--resume", "--only", "1,3").stdout
+    assert re.search(r"K +nodes .* speed-up +efficiency +baseline\n.*\n +1 +2 .* 1.75 +0.875 +3\n", table)
+    assert len(rows(fleet)) == 4
+
+
 def test_resume_runs_an_edited_design_again_and_only_adds_further_repeats(fleet):
     fleet.add_local("a")
     study(fleet, {"K": 1}, {"K": 1, "size": 1}, {"K": 1})
@@ -264,6 +294,7 @@ def test_an_interrupted_benchmark_keeps_its_rows_and_logs(fleet, how):
             [],
             'b.yaml:2: worker_command: design 1: {lr:.3f}: the format .3f does not fit the value "fast"',
         ),
+        ("grid:\n  K: [1, 0]\n", [], "b.yaml:2: grid.K: expected a whole number"),
         ("designs: [{K: 1}]\nready: '('\n", [], "b.yaml:2: ready: not a regular expression"),
         ("designs: [{K: 1}]\n", ["--only", "1"], "--only: '1' names no design"),
         ("designs: [{K: 1}]\n", ["--out", "."], "is not a file that you can write to"),

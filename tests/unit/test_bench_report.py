@@ -48,6 +48,12 @@ def test_a_nested_field_is_plotted_against_a_design_key(page):
     assert (zero - high) / (zero - low) == pytest.approx(2, abs=0.01)
 
 
+def test_the_page_gives_speed_up_and_efficiency(page):
+    html = page([row(0, {"K": 1}, {"t": 9}), row(1, {"K": 4}, {"t": 3})], "t")
+    assert re.findall(r"<th[^>]*>([^<]*)</th>", html)[9:12] == ["speed-up", "efficiency", "baseline"]
+    assert re.findall(r"<td[^>]*>([^<]*)</td>", html)[21:24] == ["3", "0.75", "0"]
+
+
 def test_text_from_designs_and_results_stays_text(page):
     markup = "<img src=x>"
     failed = row(1, {"K": 1}) | {"error": markup, "last_lines": [markup]}
