@@ -74,7 +74,7 @@ class HealthMethods(ClusterBase):
             preset=preset,
             no_sync=no_sync,
         )
-        command = options.command(NODE_NAMES) if options.has_command else None
+        command = options.command(NODE_NAMES, self._scope.say) if options.has_command else None
         settings = read_options(options, scope.inventory, command, options.command_text)
         search = BisectRunner(settings, scope.say)
         summary = search.run(_engine(scope, options, settings))

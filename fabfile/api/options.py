@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.placeholders import Command, compile_command, literal_command
 from ..config.value import Section, Value
-from ..errors import InputError
+from ..errors import InputError, Say
 
 PathLike = str | os.PathLike[str]
 Time = float | str
@@ -43,12 +43,14 @@ class Options(Section):
     def has_command(self) -> bool:
         return bool(self._words) or "cmd" in self
 
-    def command(self, placeholders: Collection[str]) -> Command:
-        return (
+    def command(self, placeholders: Collection[str], say: Say) -> Command:
+        command = (
             literal_command(self._words)
             if self._words
             else compile_command(self.required("cmd"), placeholders)
         )
+        command.warn(say)
+        return command
 
     @property
     def command_text(self) -> str:

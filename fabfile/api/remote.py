@@ -62,7 +62,10 @@ class RemoteMethods(ClusterBase):
         from ..transport.execute import run_everywhere
 
         options = Options("exec", cmd=cmd, timeout=timeout)
-        command, seconds = options.command(NODE_NAMES), options.optional("timeout", Value.seconds)
+        command, seconds = (
+            options.command(NODE_NAMES, self._scope.say),
+            options.optional("timeout", Value.seconds),
+        )
         data = stdin.encode() if isinstance(stdin, str) else stdin
         source = io.BytesIO(data) if isinstance(data, bytes) else data
         return [

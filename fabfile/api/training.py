@@ -80,7 +80,7 @@ class TrainingMethods(ClusterBase):
         members = _members(scope, options)
         needs_command = not plan or options.has_command
         settings = read_settings(
-            options, options.command(PLACEHOLDERS) if needs_command else literal_command(["true"])
+            options, options.command(PLACEHOLDERS, scope.say) if needs_command else literal_command(["true"])
         )
         if plan:
             return LaunchedJob(

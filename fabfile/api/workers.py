@@ -92,7 +92,7 @@ class WorkerMethods(ClusterBase):
             attach=attach,
             timeout=timeout,
         )
-        command, nodes = options.command(workers.PLACEHOLDERS), scope.nodes
+        command, nodes = options.command(workers.PLACEHOLDERS, scope.say), scope.nodes
         sync = None if no_sync else Sync(inventory, scope.say)
         with SessionPool(nodes, inventory.ssh, preparing(sync)) as sessions:
             done = workers.launch_workers(

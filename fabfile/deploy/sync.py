@@ -72,6 +72,8 @@ class Sync:
         if say_left_out and (missed := self.tree.notably_left_out):
             say(describe_left_out(missed, _MENTIONED))
         self._setup = inventory.project.setup
+        if self._setup:
+            self._setup.warn(say)
         self._say = say
         self._force = force
         self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}

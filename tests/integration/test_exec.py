@@ -95,3 +95,11 @@ def test_a_killed_controller_leaves_no_command_that_was_given_stdin(fleet):
     wait_until((server.home / "started").exists)
     running.kill()
     fleet.assert_no_processes()
+
+
+def test_a_no_break_space_is_warned_of_and_the_command_still_runs(fleet):
+    fleet.add_local("a")
+    fleet.configure(project={"setup": "echo x\u00a0y"})
+    done = fleet.run("sync", "exec", "--cmd", "echo one\u00a0word")
+    assert "one\u00a0word" in done.stdout
+    assert "--cmd: holds a no-break space" in done.stderr and "setup: holds a no-break space" in done.stderr
