@@ -31,6 +31,8 @@ _KEYS = (
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
 _KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
 _MAX_NAME_PARTS = 6
+_THE_STUDYS_BESIDE_EXPAND = ("grid", "cells", "sample", "result_file", "collect")
+"""A file with `expand` is also its study's own. Every new key goes here, since such a file may use it already."""
 
 
 @dataclass
@@ -87,7 +89,7 @@ def _read(
     if "expand" not in defaults:
         document = load_yaml(source, path) if isinstance(source, Path) else source
         has_expand = "expand" in document.section(["expand"], others=True)
-        ours = [key for key in _KEYS if not has_expand or key not in ("grid", "cells", "sample")]
+        ours = [key for key in _KEYS if not has_expand or key not in _THE_STUDYS_BESIDE_EXPAND]
         keys = document.section(ours, others=has_expand).over(defaults, merge=["env", "params", "slurm"])
     command = keys.required("command")
     given = None if isinstance(source, Path) else source.plain()

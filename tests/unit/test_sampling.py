@@ -130,10 +130,12 @@ def test_each_draw_is_crossed_with_the_rows_and_the_grid_and_named_by_its_values
     assert few[1].name == f"sweep_lr={PINNED['random'][0][0][0]}_data=a_fold=1"
 
 
-def test_beside_expand_a_key_named_sample_is_the_studys_own(tmp_path, monkeypatch):
+def test_beside_expand_newer_keys_are_the_studys_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study.py").write_text("def rows(config): return [{'n': config['sample']}]")
-    assert [cell.params for cell in cells(expand="study.py:rows", sample=5)] == [{"n": 5}]
+    assert [
+        cell.params for cell in cells(expand="study.py:rows", sample=5, collect=True, result_file="/x")
+    ] == [{"n": 5}]
 
 
 @pytest.mark.parametrize(
