@@ -16,6 +16,7 @@ from ..reports.text import plural
 from ..runs.folder import RunFolder
 from ..sweep.control import Show, drive_sweep
 from ..sweep.engines.base import ENGINES, Engine, make_engine
+from ..sweep.power_cut import check_after_restart
 from ..sweep.rounds import Round
 from ..sweep.store import Store
 from .background import Background
@@ -73,6 +74,7 @@ def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]
 @contextlib.contextmanager
 def later_round(scope: Scope, folder: RunFolder, options: Options | None) -> Iterator[Begun]:
     """A new round with these `options`. Without any it is the round that is under way."""
+    check_after_restart(folder, scope.say)
     with contextlib.ExitStack() as lock:
         lock.enter_context(folder.controlled(1))
         store = Store(folder)

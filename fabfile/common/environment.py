@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from .command import quote
+from .command import fill_text, quote
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 """Python may need it in order to start, so the login extends this one before the agent runs."""
@@ -36,6 +36,20 @@ def extended(beneath: Mapping[str, str], *layers: Mapping[str, str]) -> dict[str
     for layer in layers:
         result.update(resolve(layer, result))
     return result
+
+
+def template_extends(name: str, parts: list[str]) -> bool:
+    """`parts` are literal text and placeholders' names in turn."""
+    return extends(name, "\0".join(parts[::2]))
+
+
+def fill_variable(name: str, parts: list[str], values: Mapping[str, str], beneath: Mapping[str, str]) -> str:
+    """The rule applies to the literal text alone, so a placeholder's value stays as it is."""
+    if template_extends(name, parts):
+        parts = parts.copy()
+        # No variable can hold a NUL, so it can stand for the placeholders meanwhile.
+        parts[::2] = resolve({name: "\0".join(parts[::2])}, beneath)[name].split("\0")
+    return fill_text(parts, values)
 
 
 def combine(*layers: Mapping[str, str]) -> dict[str, str]:

@@ -59,16 +59,25 @@ def remove_file(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
-    """Also what a cell left read-only."""
+    """Also what a cell left locked, or nested too deeply for a path or for Python's stack."""
     import shutil
 
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.lexists(path):
-        for folder, subfolders, _ in os.walk(path):
-            for name in subfolders:
-                if not os.path.islink(os.path.join(folder, name)):
-                    os.chmod(os.path.join(folder, name), 0o700)
-        shutil.rmtree(path)
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+    if not os.path.lexists(path):
+        return
+    waiting = [] if os.path.islink(path) else [(path, 0)]
+    while waiting:
+        folder, depth = waiting.pop()
+        with contextlib.suppress(OSError):
+            os.chmod(folder, 0o700)
+        if depth > 50 or len(os.fsencode(folder)) > len(os.fsencode(path)) + 300:
+            os.rename(folder, nearer := os.path.join(path, os.urandom(8).hex()))
+            folder, depth = nearer, 1
+        waiting += [
+            (each.path, depth + 1) for each in os.scandir(folder) if each.is_dir(follow_symlinks=False)
+        ]
+    shutil.rmtree(path)
 
 
 def list_folder(path: str) -> list[str]:

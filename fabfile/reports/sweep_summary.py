@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..runs.handle import Counts
-from ..sweep.results import finished_cells, flatten, last_lines, rows
+from ..sweep.results import finished_cells, flatten, last_lines, records_with, rows
 from ..sweep.store import Store
 from .tables import tally
 from .text import plural, printable, show_value, table
@@ -69,8 +69,28 @@ def summary(store: Store, counts: Counts) -> str:
         blocks.append(printable(failure_headline(row) + (":" + lines if lines else "")))
     if len(failed) > _FAILURES_SHOWN:
         blocks.append(f"{plural(len(failed) - _FAILURES_SHOWN, 'more failure')}: see logs --failed")
+    blocks += _notes(store)
     last = tally({"run": store.run.name, **asdict(counts)})
     return "\n\n".join([*blocks, f"{last} Results: {os.path.relpath(store.run.path)}"])
+
+
+def _notes(store: Store) -> list[str]:
+    """One line for the ok rows whose result was not taken, and one for those with any other note."""
+    noted: dict[bool, list[tuple[int, str]]] = {True: [], False: []}
+    for record in records_with(store, "note"):
+        verdict = store.records.verdicts.get(record["cell"])
+        if verdict and verdict.id == record["id"] and verdict.status == "ok":
+            noted["result_missed" in record].append((record["cell"], record["note"]))
+    lines = []
+    for is_result, notes in noted.items():
+        if notes:
+            number, note = min(notes)
+            what = "No result was taken from" if is_result else "There is a note on the files of"
+            advice = " Print one line of JSON last, or write JSON to a result_file." * is_result
+            lines.append(
+                printable(f"{what} {plural(len(notes), 'cell')}. {store.cells[number].name}: {note}.{advice}")
+            )
+    return lines
 
 
 def _shortened(value: Any) -> Any:

@@ -1,15 +1,20 @@
 """Puts what a Receiver has staged into the run. Files are put in place first, and their records written after."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from ..common.files import remove_tree, safe_name
 from ..errors import Say
+from ..protocol.sweep.delivery import FileNotes
 from ..protocol.sweep.journal import AttemptRecord
+from . import power_cut
 from .outputs import Outputs
 from .receiver import Arrival, AttemptsArrived, OutputArrived, Receiver, write_new_file
 from .store import Store
+
+_FLUSH_SECONDS = 30
 
 
 class Collector:
@@ -20,6 +25,9 @@ class Collector:
         self.cells_closed = 0
         self._store = store
         self._root = str(store.run.path)
+        self._is_marked = self._has_files = False
+        self._flush_at: float | None = None
+        """When to flush files that their source no longer has."""
 
     def receiver(self, source: str, receive: Callable[[], Any]) -> Receiver:
         """For frames that are read on the owner's own thread."""
@@ -27,8 +35,17 @@ class Collector:
 
     def take(self, arrival: Arrival) -> list[AttemptRecord]:
         """Returns the records that have closed a cell."""
+        if not self._is_marked:
+            power_cut.mark_unflushed(self._store.run)
+            self._is_marked = True
         if isinstance(arrival, OutputArrived):
-            self.outputs.take(arrival.staged, arrival.source, arrival.copy, arrival.path, arrival.signature)
+            self._has_files = True
+            if arrival.trouble:
+                self.outputs.say_not_fetched(arrival.source, arrival.path, arrival.trouble)
+            else:
+                self.outputs.take(
+                    arrival.staged, arrival.source, arrival.copy, arrival.path, arrival.signature
+                )
             return []
         store = self._store
         closing: list[AttemptRecord] = []
@@ -40,12 +57,25 @@ class Collector:
                 closing += self._append(batch)
             record.setdefault("node", arrival.source)
             self._place_files(record, arrival)
+            if "incomplete" in record and arrival.journal is not None:
+                record["left_on"] = arrival.source
             batch[record["cell"]] = record
         closing += self._append(batch)
         if arrival.journal is not None:
             store.cursors.setdefault(arrival.source, {})[arrival.journal] = arrival.cursor
+        elif self._has_files:
+            self._flush_at = self._flush_at or time.monotonic() + _FLUSH_SECONDS
+            if time.monotonic() >= self._flush_at:
+                self.finish()
         self.cells_closed += len(closing)
         return closing
+
+    def finish(self) -> None:
+        """Makes sure of the files that could not be fetched again after a power cut."""
+        if self._flush_at:
+            power_cut.make_durable(self._store.run)
+            self._is_marked = self._has_files = False
+            self._flush_at = None
 
     def _append(self, batch: dict[int, AttemptRecord]) -> list[AttemptRecord]:
         was_open = [record for cell, record in batch.items() if self._store.is_open(cell)]
@@ -64,12 +94,19 @@ class Collector:
                 remove_tree(target) if os.path.exists(aside) else _move(target, aside)
         else:
             target = f"{root}/attempts/{name}/{safe_name(record['id'])}"
+        if not record["files"]:
+            return
+        self._has_files = True
         if record["id"] in arrival.small_files:
             _put(target, os.mkdir)
+            notes, size = FileNotes(), 0
             for file, mode, data in arrival.small_files[record["id"]]:
-                write_new_file(f"{target}/{file}", mode, [data])
-        elif record["files"]:
+                size += write_new_file(f"{target}/{file}", mode, [data], file, notes)
+            notes.write_into(record)
+        else:
             _move(arrival.folders[record["id"]], target)
+            size = arrival.sizes.get(record["id"], 0)
+        record["stored"] = [size, int(time.time())]
 
 
 def _move(folder: str, target: str) -> None:

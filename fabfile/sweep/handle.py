@@ -1,10 +1,9 @@
 """A sweep, for the tasks that act on any kind of run."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
-from ..common.files import read_chunks
+from ..common.trees import plain_size, read_plain
 from ..errors import InputError, RunBusyError, Say, suggest
 from ..inventory.inventory import Inventory
 from ..protocol.sweep.delivery import LOG_NAME
@@ -13,6 +12,7 @@ from ..runs.handle import Cleaned, Counts, RunHandle
 from ..transport.agent_client import AgentClient
 from .control import publish_run
 from .engines.base import make_engine
+from .power_cut import check_after_restart, make_durable
 from .results import finished_cells
 from .store import Store
 
@@ -23,6 +23,7 @@ _TAIL_BYTES = 4000
 class SweepHandle(RunHandle):
     def __init__(self, run: RunFolder, inventory: Inventory, say: Say) -> None:
         super().__init__(run, inventory, say)
+        check_after_restart(run, say)
         self.store = Store(run)
         self._engine = make_engine(inventory, self.store.header["engine"], say)
         self._collected: Counts | None = None
@@ -74,7 +75,7 @@ class SweepHandle(RunHandle):
         with self.run.controlled():
             self.store = Store(self.run)
             if not dry_run:
-                os.sync()  # once the nodes' copies are gone, a power cut here would lose results
+                make_durable(self.run)  # once the nodes' copies are gone, a power cut here would lose results
             used = {each["engine"]["name"]: each["engine"] for each in self.run.info.get("rounds", ())}
             for settings in used.values():
                 cleaned = make_engine(self.inventory, settings, self.say).clean(self.store, force, dry_run)
@@ -119,13 +120,13 @@ class SweepHandle(RunHandle):
                 continue
             shown.add(verdict.id)
             name = self.store.cells[cell].name
-            if not path.exists():
+            if (size := plain_size(str(path))) is None:
                 yield (
                     name,
                     b"" if verdict.status == "ok" else f"({verdict.status}, with no output)\n".encode(),
                 )
                 continue
-            skipped = max(0, path.stat().st_size - most) if most else 0
+            skipped = max(0, size - most) if most else 0
             if skipped:
                 yield name, f"({skipped:,} bytes come before this; --cell shows all)\n".encode()
-            yield from ((name, chunk) for chunk in read_chunks(str(path), skipped))
+            yield from ((name, chunk) for chunk in read_plain(str(path), skipped))

@@ -1,5 +1,6 @@
 """Merges the files that `outputs` names into one folder. Where two nodes' files differ, both are kept."""
 
+import contextlib
 import filecmp
 import itertools
 import json
@@ -8,9 +9,11 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from ..common.files import append_whole, safe_name, whole_lines
+from ..common.trees import shown_name
 from ..errors import Say
 from ..protocol.sweep.delivery import KnownOutputs
 from ..runs.folder import RunFolder, open_for
+from .receiver import NOT_STORABLE
 
 _CONFLICTS_SHOWN = 5
 
@@ -23,12 +26,12 @@ class Outputs:
         self._say = say
         self._fd = open_for(self, run.state / "outputs.jsonl", os.O_RDWR | os.O_CREAT)
         self._end = 0
-        self._conflicts = 0
+        self._conflicts = self._refusals = 0
         self._stored: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
         self._signatures: dict[str, dict[str, str]] = defaultdict(dict)
         for line in whole_lines(self._fd, 0):
             self._end += len(line) + 1
-            if line.startswith(b"["):
+            with contextlib.suppress(ValueError):  # a power cut left this line
                 self._note(*json.loads(line))
 
     def _note(self, path: str, source: str, copy: str, signature: str, name: str) -> None:
@@ -39,6 +42,20 @@ class Outputs:
         return dict(self._signatures.get(source, {}))
 
     def take(self, fetched: str, source: str, copy: str, path: str, signature: str) -> None:
+        try:
+            self._take(fetched, source, copy, path, signature)
+        except OSError as error:
+            if error.errno not in NOT_STORABLE:
+                raise
+            self.say_not_fetched(source, path, f"{error.strerror} on this machine")
+
+    def say_not_fetched(self, source: str, path: str, why: str) -> None:
+        self._refusals += 1
+        if self._refusals <= _CONFLICTS_SHOWN:
+            more = " Further ones are not listed." if self._refusals == _CONFLICTS_SHOWN else ""
+            self._say(f"{source}: its output {shown_name(path)} was not fetched: {why}.{more}")
+
+    def _take(self, fetched: str, source: str, copy: str, path: str, signature: str) -> None:
         versions = self._stored[path]
         previous = versions.get((source, copy))
         others = sorted({name for origin, name in versions.items() if origin != (source, copy)})
@@ -85,7 +102,8 @@ class Outputs:
         if self._conflicts <= _CONFLICTS_SHOWN:
             more = " Further ones are kept likewise." if self._conflicts == _CONFLICTS_SHOWN else ""
             self._say(
-                f"{source}: its {path} differs from one already here, so it is kept as outputs/{name}.{more}"
+                f"{source}: its {shown_name(path)} differs from one already here, "
+                f"so it is kept as outputs/{shown_name(name)}.{more}"
             )
         return name
 
@@ -93,6 +111,6 @@ class Outputs:
     def _is_free(path: Path) -> bool:
         try:
             path.lstat()
-        except OSError as error:
+        except (FileNotFoundError, NotADirectoryError) as error:
             return isinstance(error, FileNotFoundError)
         return False

@@ -1,5 +1,6 @@
 """results.jsonl and results.csv, which are made from the records and can always be made again."""
 
+import contextlib
 import json
 import marshal
 import operator
@@ -7,9 +8,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..common.files import read_tail, replace_file
+from ..common.files import replace_file
+from ..common.trees import plain_size, read_plain
 from ..common.wire import CHUNK
 from ..protocol.sweep.delivery import LOG_NAME
+from ..protocol.sweep.journal import AttemptRecord
 from ..runs.flat_rows import csv_bytes
 from ..runs.flat_rows import flatten as flatten
 from .store import Store
@@ -58,6 +61,16 @@ def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
             "result": _parse(record["last_line"]) if "last_line" in record else None,
         }
         yield row | {"note": record["note"]} if "note" in record else row
+
+
+def records_with(store: Store, key: str) -> Iterator[AttemptRecord]:
+    """The attempts whose record has `key`. It is quick where few have."""
+    wanted = f'"{key}":'.encode()
+    with contextlib.suppress(FileNotFoundError), (store.run.state / "records.jsonl").open("rb") as file:
+        for line in file:
+            if wanted in line:
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
 
 
 def _parse(line: str) -> Any:
@@ -112,5 +125,6 @@ def publish(store: Store) -> None:
 
 
 def last_lines(store: Store, number: int, count: int) -> list[str]:
-    tail = read_tail(str(store.cell_folder(number) / LOG_NAME), 200 * count)
+    path = str(store.cell_folder(number) / LOG_NAME)
+    tail = b"".join(read_plain(path, max(0, (plain_size(path) or 0) - 200 * count)))
     return tail.decode(errors="replace").rstrip().splitlines()[-count:]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from ...common.files import list_folder, read_chunks, read_json, remove_file, remove_tree, write_json
 from ...common.name_clashes import refuse_name_clashes
+from ...common.trees import Found, walk
 from ...protocol.deploy.snapshot import (
     CopyAsFound,
     CopySnapshot,
@@ -172,13 +173,15 @@ def _link_the_rest(workdir: str, folder: str, synced: set[str], outputs: list[st
 
 
 def _files_in(folder: str) -> dict[str, int]:
-    """Modification times by path."""
-    paths = (os.path.join(here, name) for here, _, names in os.walk(folder) for name in names)
-    return {
-        path[len(folder) + 1 :]: os.lstat(path).st_mtime_ns
-        for path in paths
-        if "/__pycache__/" not in path and not os.path.islink(path)
-    }
+    """Modification times by path. What cannot be looked at has none, and so counts as written by a cell."""
+    times = {}
+    for found in walk(folder):
+        if found.trouble or (found.kind == "file" and "/__pycache__/" not in f"/{found.name}"):
+            try:
+                times[found.name] = -1 if found.trouble else os.lstat(f"{folder}/{found.name}").st_mtime_ns
+            except OSError:
+                times[found.name] = -1
+    return times
 
 
 def finished_copies(run_folder: str) -> list[str]:
@@ -191,18 +194,16 @@ def _read_record(folder: str) -> SnapshotRecord:
     return record
 
 
-def outputs_of(folder: str) -> list[str]:
-    """The paths, within a copy, of the files that its `outputs` name."""
-    found = []
-    for path in output_paths(folder, _read_record(folder)["outputs"]):
-        found += [os.path.join(here, name) for here, _, names in os.walk(path) for name in names]
-        found += [path] if os.path.isfile(path) else []
-    return sorted({path[len(folder) + 1 :] for path in found})
+def find_outputs(folder: str) -> list[Found]:
+    """What a copy's `outputs` name, without the folders that could be listed."""
+    globs = _read_record(folder)["outputs"]
+    found = walk(folder, globs, prune=True) if globs else ()
+    return sorted(each for each in found if each.matches and (each.trouble or each.kind != "folder"))
 
 
 def strays_of(folder: str) -> list[str]:
     """Files that cells wrote in the copy, and that nothing collects."""
-    original, outputs = _read_record(folder)["files"], set(outputs_of(folder))
+    original, outputs = _read_record(folder)["files"], {found.name for found in find_outputs(folder)}
     return [
         path for path, time in _files_in(folder).items() if original.get(path) != time and path not in outputs
     ]

@@ -4,62 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import math
 import os
 import resource
 import signal
+import stat
 import sys
 import time
 
 from ...common import children, processes
 from ...common.files import flush, free_bytes, remove_file, remove_tree
+from ...common.trees import open_unlocked, walk
 from ...common.wire import write_all
-from ...protocol.sweep.journal import AttemptDetails, Status
+from ...protocol.sweep.journal import AttemptDetails, Status, add_note
+from .result import Stdout, read_result_file
 
-MAX_RESULT_BYTES = 4 * 2**20
 DISK_FULL = "the node's disk is full"
 DISK_FULL_BELOW = 2**16
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_JSON_STARTS = b'{["-0123456789tfnNI'
 _LONG = 1.0
 """Seconds from which a cell is worth a search for escaped processes, and a flush of its files."""
 _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
-class LastLine:
-    """The last line of a stream that is not blank, in bounded memory."""
-
-    def __init__(self) -> None:
-        self._complete = b""
-        self._partial = bytearray()
-
-    def feed(self, data: bytes) -> None:
-        lines, newline, rest = data.replace(b"\r", b"\n").rpartition(b"\n")
-        if newline:
-            self._complete = (bytes(self._partial) + lines).rstrip().rpartition(b"\n")[2] or self._complete
-            self._partial = bytearray()
-        if len(self._partial) <= MAX_RESULT_BYTES:
-            self._partial += rest
-
-    def details(self) -> AttemptDetails:
-        line = self._partial.strip() or self._complete.strip()
-        if not line or line[0] not in _JSON_STARTS:
-            return {}
-        if len(line) > MAX_RESULT_BYTES:
-            return {"note": "its last line is over 4 MB, so it is in the log alone"}
-        return {"last_line": line.decode(errors="replace")}
-
-
 class Attempt:
-    def __init__(self, path: str, mark: str, timeout: float | None) -> None:
+    def __init__(self, path: str, mark: str, timeout: float | None, result_file: str | None) -> None:
         self.pid = 0
         self.pipes: list[int] = []
         self._path = path
         self._mark = mark
         self._has_out = False
         self._stdout = self._log = -1
-        self._last_line = LastLine()
+        self._printed = Stdout()
+        self._result_file = result_file
         self._details: AttemptDetails = {}
         self._status: Status | None = None
         self._disk_full = False
@@ -96,15 +75,15 @@ class Attempt:
             os.close(pipe)
             self.pipes.remove(pipe)
             return False
-        if pipe == self._stdout:
-            self._last_line.feed(data)
+        if pipe == self._stdout and not self._result_file:
+            self._printed.feed(data)
         self._write_log(data)
         return True
 
     def _write_log(self, data: bytes) -> None:
         try:
             if self._log < 0:
-                self._log = os.open(self._path + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                self._log = _open_log(self._path + ".log")
             write_all(self._log, data)
         except OSError as error:
             self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -161,11 +140,20 @@ class Attempt:
                         break
         for fd in (*self.pipes, *([self._log] if self._log >= 0 else [])):
             os.close(fd)
-        details: AttemptDetails = {**self._last_line.details(), **self._details}
+        details = self._details.copy()
         status: Status = self._status or ("ok" if details.get("exit_code") == 0 else "failed")
-        if status == "failed" and (self._disk_full or free_bytes(self._path) < DISK_FULL_BELOW):
-            remove_tree(self._path)
-            remove_file(self._path + ".log")
+        if self._result_file:
+            details.update(read_result_file(self._path, self._result_file, status == "ok"))
+        else:
+            details.update(self._printed.details(status == "ok"))
+        if "result_missed" in details and "note" in self._details:
+            add_note(details, self._details["note"])
+        if status == "failed" and (
+            self._disk_full or free_bytes(os.path.dirname(self._path)) < DISK_FULL_BELOW
+        ):
+            for path in (self._path, self._path + ".log"):
+                with contextlib.suppress(OSError):
+                    remove_tree(path) if _is_folder(path) else remove_file(path)
             return "lost", {**details, "note": DISK_FULL, "files": False}
         if details.get("wall_s", 0) >= _LONG:
             self._flush()
@@ -173,14 +161,28 @@ class Attempt:
 
     def _flush(self) -> None:
         """After a power cut, no record may speak of files that never reached the disk."""
-        paths = [os.path.join(folder, name) for folder, _, names in os.walk(self._path) for name in names]
-        for path in [*paths[:1000], self._path + ".log"]:
+        found = walk(self._path) if _is_folder(self._path) else ()
+        paths = (f"{self._path}/{each.name}" for each in found if each.kind == "file")
+        for path in [*itertools.islice(paths, 1000), self._path + ".log"]:
             with contextlib.suppress(OSError):
-                fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+                fd = open_unlocked(path)
                 try:
                     flush(fd)
                 finally:
                     os.close(fd)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _open_log(path: str) -> int:
+    """The cell may have put a link or a named pipe there."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(0, "it is not a regular file")
+    return fd
 
 
 def _group_exists(group: int) -> bool:

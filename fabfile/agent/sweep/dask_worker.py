@@ -14,7 +14,8 @@ import sys
 import threading
 from typing import Any
 
-from ...common.files import read_chunks, remove_tree
+from ...common.files import remove_tree
+from ...common.trees import plain_size, read_plain
 from ...common.wire import Wire
 from ...protocol.request import HANDLERS, Envelope, handles
 from ...protocol.sweep.dask_worker import (
@@ -159,9 +160,9 @@ def peek(worker: Any, key: str) -> LiveAttempts:
             last = events[-1] if events else None
             if last and last[0] == "start":
                 log = attempt_path(folder, last[2]) + ".log"
-                size = os.path.getsize(log) if os.path.exists(log) else 0
+                size = plain_size(log) or 0
                 start = max(0, size - LIVE_LOG_BYTES)
-                tail = next(read_chunks(log, start), b"")[: size - start] if size else b""
+                tail = next(read_plain(log, start), b"")[: size - start] if size else b""
                 found[last[2]] = last[1], size, tail.decode("latin-1")
         except FileNotFoundError:  # it has just been handed over
             continue

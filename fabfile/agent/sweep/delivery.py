@@ -6,17 +6,24 @@ import json
 import os
 import stat
 import zlib
+from collections.abc import Iterator
 
 from ...common.files import whole_lines
+from ...common.trees import Found, kind_of, open_unlocked, shown_name, walk
 from ...common.wire import CHUNK, Wire
-from ...protocol.sweep.delivery import LOG_NAME, BundleListing, DeliveryFrame, KnownOutputs
+from ...protocol.sweep.delivery import LOG_NAME, BundleListing, DeliveryFrame, FileNotes, KnownOutputs
 from ...protocol.sweep.journal import AttemptRecord, Cursor
 from ..deploy.mirror import signature
-from ..deploy.snapshot import finished_copies, outputs_of
+from ..deploy.snapshot import find_outputs, finished_copies
 from .journal import attempt_path
 
 _BATCH = 500
 _SMALL_FILES, _SMALL_BYTES = 16, 2**14
+_OUT_ITSELF = "out"
+"""The name under which a file or a link is kept that a cell has put in the place of `{out}`."""
+
+_Item = tuple[Found, str]
+"""Something to send, and its path here."""
 
 
 def _send(wire: Wire, frame: DeliveryFrame, *, flush: bool = False) -> None:
@@ -48,7 +55,7 @@ class _Bundle:
                 info = os.lstat(path)
                 if not stat.S_ISREG(info.st_mode) or info.st_size > _SMALL_BYTES:
                     return False
-                fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                fd = open_unlocked(path)
                 try:
                     contents.append(os.read(fd, info.st_size))
                 finally:
@@ -80,7 +87,7 @@ def send_attempts(wire: Wire, name: str | None, folder: str, fd: int, start: int
             break
         at += len(line) + 1
         if line.startswith(b'["end",') and (record := _parse(line)):
-            record["files"] = record.get("files", True) and _send_attempt(wire, bundle, folder, record["id"])
+            record["files"] = record.get("files", True) and _send_attempt(wire, bundle, folder, record)
             records.append(record)
             size += len(line)
         if len(records) >= _BATCH or size + len(bundle.data) > CHUNK:
@@ -100,80 +107,136 @@ def _parse(line: bytes) -> AttemptRecord | None:
     return record
 
 
-def _send_attempt(wire: Wire, bundle: _Bundle, folder: str, attempt: str) -> bool:
+def _send_attempt(wire: Wire, bundle: _Bundle, folder: str, record: AttemptRecord) -> bool:
+    """Says whether it has any files. Whatever goes wrong with them is noted in `record`."""
+    attempt, notes = record["id"], FileNotes()
     path = attempt_path(folder, attempt)
-    has_log = os.access(path + ".log", os.F_OK)
-    entries = _entries(path)
-    if not has_log and not entries:
-        return False
-    paths = [(LOG_NAME, path + ".log")] * has_log + [(entry.name, entry.path) for entry in entries]
-    if len(paths) <= _SMALL_FILES and bundle.add(attempt, paths):
-        return True
+    items = [*_log(path + ".log", notes), *_contents(path, notes)]
+    is_plain = len(items) <= _SMALL_FILES and all(found.kind == "file" for found, _ in items)
+    if items and not (is_plain and bundle.add(attempt, [(found.name, path) for found, path in items])):
+        _send_items(wire, attempt, items, notes)
+    notes.write_into(record)
+    return bool(items)
+
+
+def _look(path: str, name: str, notes: FileNotes) -> Found | None:
+    try:
+        return Found(name, kind_of(os.lstat(path).st_mode))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        notes.not_fetched(name, error.strerror)
+        return None
+
+
+def _log(path: str, notes: FileNotes) -> Iterator[_Item]:
+    found = _look(path, LOG_NAME, notes)
+    if found and found.kind == "file":
+        yield found, path
+    elif found:
+        notes.add("log", "it put something other than a file in the place of its log")
+        yield found._replace(name=LOG_NAME + "~"), path
+        if found.kind == "folder":
+            yield from _inside(path, LOG_NAME + "~/", notes)
+
+
+def _contents(out: str, notes: FileNotes) -> Iterator[_Item]:
+    found = _look(out, _OUT_ITSELF, notes)
+    if found and found.kind == "folder":
+        yield from _inside(out, "", notes)
+    elif found:
+        if found.kind != "special":
+            notes.add("out", f"it replaced {{out}} by a {found.kind}, which is kept as {_OUT_ITSELF}")
+        yield found, out
+
+
+def _inside(folder: str, prefix: str, notes: FileNotes) -> Iterator[_Item]:
+    for found in walk(folder):
+        if found.trouble:
+            notes.not_fetched(prefix + found.name or "{out}", found.trouble)
+        else:
+            yield found._replace(name=prefix + found.name) if prefix else found, f"{folder}/{found.name}"
+
+
+def _send_items(wire: Wire, attempt: str, items: list[_Item], notes: FileNotes) -> None:
     _send(wire, ("folder", attempt))
-    if has_log:
-        _send_file(wire, path + ".log", f"{attempt}/{LOG_NAME}")
-    _send_entries(wire, entries, attempt)
-    return True
-
-
-def _entries(path: str) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(path))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except PermissionError:
-        os.chmod(path, 0o700)
-        return list(os.scandir(path))
-
-
-def _send_entries(wire: Wire, entries: list[os.DirEntry[str]], prefix: str) -> None:
-    for entry in entries:
-        name = f"{prefix}/{entry.name}"
-        if entry.is_symlink():
-            _send(wire, ("link", name, os.readlink(entry.path)))
-        elif entry.is_dir():
+    for found, path in items:
+        name, trouble = f"{attempt}/{found.name}", None
+        if found.kind == "folder":
             _send(wire, ("folder", name))
-            _send_entries(wire, _entries(entry.path), name)
-        elif entry.is_file():
-            _send_file(wire, entry.path, name)
+        elif found.kind == "file":
+            trouble = _send_file(wire, path, name)
+        elif found.kind == "link":
+            trouble = _send_link(wire, path, name)
+        else:
+            notes.add("special", f"{shown_name(found.name)} is a pipe, socket or device, and is left out")
+        if trouble:
+            notes.not_fetched(found.name, trouble)
 
 
-def _send_file(wire: Wire, path: str, name: str) -> bool:
+def _send_link(wire: Wire, path: str, name: str) -> str | None:
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except FileNotFoundError:  # a running cell has renamed it
-        return False
-    except PermissionError:
-        os.chmod(path, 0o600)
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        target = os.readlink(path)
+    except OSError as error:
+        return error.strerror
+    _send(wire, ("link", name, target))
+    return None
+
+
+def _send_file(wire: Wire, path: str, name: str, flags: int = os.O_NOFOLLOW) -> str | None:
+    """Returns what went wrong with the file. What goes wrong with the wire is raised."""
+    try:
+        fd = open_unlocked(path, flags)
+    except OSError as error:
+        return error.strerror
+    trouble = None
     try:
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode):
-            return False
+            return "it is not a regular file"
         _send(wire, ("file", name, info.st_mode & 0o777))
         left = info.st_size
-        while left > 0 and (chunk := os.read(fd, min(CHUNK, left))):
+        while left > 0:
+            try:
+                chunk = os.read(fd, min(CHUNK, left))
+            except OSError as error:
+                chunk, trouble = b"", f"{error.strerror} after {info.st_size - left:,} bytes"
+            if not chunk:
+                break
             wire.send_bytes(chunk, flush=False)
             left -= len(chunk)
         wire.send_bytes(b"", flush=False)
     finally:
         os.close(fd)
-    return True
+    return trouble
 
 
-def changed_outputs(run_folder: str, known: KnownOutputs) -> list[tuple[str, str, str]]:
-    """Copy, path and signature of each output that is not as `known` has it under "copy/path"."""
-    return [
-        (copy, path, current)
-        for copy in finished_copies(run_folder)
-        for path in outputs_of(copy)
-        if (current := signature(f"{copy}/{path}"))
-        and known.get(f"{os.path.basename(copy)}/{path}") != current
-    ]
+def changed_outputs(run_folder: str, known: KnownOutputs) -> Iterator[tuple[str, Found, str]]:
+    """The copy, each output that is not as `known` has it under "copy/path", and its signature."""
+    for copy in finished_copies(run_folder):
+        prefix = os.path.basename(copy) + "/"
+        for found in find_outputs(copy):
+            try:
+                current = "?" if found.trouble else signature(f"{copy}/{found.name}")
+            except OSError as error:
+                found, current = found._replace(trouble=error.strerror), "?"
+            if current and known.get(prefix + found.name) != current:
+                yield copy, found, current
+
+
+def has_contents(copy: str, output: Found) -> bool:
+    """A link among the outputs stands for the file that it leads to. One to a folder is left out."""
+    return output.kind in ("file", "folder") or os.path.isfile(f"{copy}/{output.name}")
 
 
 def send_outputs(wire: Wire, run_folder: str, known: KnownOutputs) -> None:
-    for copy, path, current in changed_outputs(run_folder, known):
-        if _send_file(wire, f"{copy}/{path}", "output"):
-            _send(wire, ("output", os.path.basename(copy), path, current))
-        known[f"{os.path.basename(copy)}/{path}"] = current
+    for copy, found, current in list(changed_outputs(run_folder, known)):
+        path = f"{copy}/{found.name}"
+        trouble = found.trouble if has_contents(copy, found) else "it is not a regular file"
+        if not (trouble := trouble or _send_file(wire, path, "output", flags=0)):
+            _send(wire, ("output", os.path.basename(copy), found.name, current))
+        elif found.trouble or os.path.lexists(path):  # a running cell may have renamed it
+            _send(wire, ("trouble", found.name, trouble))
+        else:
+            continue
+        known[f"{os.path.basename(copy)}/{found.name}"] = current

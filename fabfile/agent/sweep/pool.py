@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...common import children, processes
-from ...common.command import fill_command, fill_text
+from ...common.command import fill_command
+from ...common.environment import fill_variable
 from ...common.files import free_bytes, remove_file, write_json
 from ...protocol.sweep.journal import Event, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
@@ -61,7 +62,8 @@ class Pool:
         self._unrecorded: list[Event] = []
         self._request: list[Any] | None = None
         """Since when the next cell has waited, and its slots and GPUs. Entries keep it under the key "wish"."""
-        self._inherited = dict(os.environ)
+        # Python would hold back what a cell prints to a pipe, and lose it when the cell is ended.
+        self._inherited = {"PYTHONUNBUFFERED": "1", **os.environ}
         self._stopping = self._disk_full = False
         self._poller = select.poll()
         self._signals = processes.wake_on(signal.SIGTERM, signal.SIGINT, handler=self._on_signal)
@@ -180,15 +182,18 @@ class Pool:
         name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
         values = {**settings["values"], "out": path, "slot": str(allocation.slots[0]), **queued.values}
-        env = {**self._inherited, **settings["env"], self._mark: name}
-        env.update((variable, fill_text(parts, values)) for variable, parts in config["env"].items())
+        env = {**self._inherited, **settings["env"]}
+        for variable, parts in config["env"].items():
+            env[variable] = fill_variable(variable, parts, values, env)
+        env[self._mark] = name
         threads = max(1, settings["cores"] * queued.slots // settings["slots"])
         for variable in _THREAD_VARIABLES:
             env.setdefault(variable, env.get("OMP_NUM_THREADS", str(threads)).partition(",")[0])
         if allocation.gpus:
             env.update(_gpu_variables(allocation.gpus))
         cwd = env["PWD"] = os.path.normpath(os.path.join(settings["code"], config["cwd"]))
-        attempt = self._attempts[queued.cell] = Attempt(path, f"{self._mark}={name}", config["timeout"])
+        attempt = Attempt(path, f"{self._mark}={name}", config["timeout"], config.get("result_file"))
+        self._attempts[queued.cell] = attempt
         attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
         process = processes.identify(attempt.pid) if attempt.pid else None
         self._held[queued.cell] = {"process": process, "slots": allocation.slots, "gpus": allocation.gpus}

@@ -6,11 +6,13 @@ import contextlib
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator
 
 from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
-from ...common.files import read_chunks, remove_tree, whole_lines
+from ...common.files import list_folder, remove_tree, whole_lines
+from ...common.trees import plain_size, read_plain, shown_name
 from ...protocol.request import handles
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import Cursor, End, Start
@@ -18,7 +20,7 @@ from ...protocol.sweep.status import CellEnding, Clean, FollowLogs, GetProgress,
 from ..deploy.snapshot import finished_copies, strays_of
 from ..reservations import Entry, Reservations
 from ..session import Session
-from .delivery import changed_outputs, checked_offset
+from .delivery import changed_outputs, checked_offset, has_contents
 from .journal import FILE_NAME, attempt_path
 
 _EVENTS = (b'["start",', b'["end",')
@@ -91,11 +93,11 @@ def follow(session: Session, folder: str, cell: int | None, most: int | None) ->
                 if event[1]["cell"] == cell and not event[1]["again"] and not is_first:
                     send((event[1]["cell"], ""))
     for attempt, log in list(logs.items()):
-        if not (is_first and attempt in ended) and os.path.exists(log.path):
+        if not (is_first and attempt in ended) and (size := plain_size(log.path)) is not None:
             if is_first and most:
-                log.sent = max(0, os.path.getsize(log.path) - most)
+                log.sent = max(0, size - most)
             send((log.cell, attempt))
-            for chunk in read_chunks(log.path, log.sent):
+            for chunk in read_plain(log.path, log.sent):
                 send(chunk)
                 log.sent += len(chunk)
         if attempt in ended:
@@ -131,11 +133,24 @@ def _refuse_to_lose(run_folder: str, cursors: dict[str, Cursor], outputs: KnownO
         for name, path in journals_in(run_folder).items()
         for event, _ in attempt_events(path, cursors.get(name))
     )
-    if uncollected or changed_outputs(run_folder, outputs):
+    if uncollected:
         raise RefusedError("it holds results that were not collected. Run collect first, or clean --force.")
-    for copy in finished_copies(run_folder):
-        if strays := strays_of(copy):
+    for copy, output, _ in changed_outputs(run_folder, outputs):
+        if has_contents(copy, output):
             raise RefusedError(
-                f"cells wrote files that neither {{out}} nor outputs covers, such as {', '.join(strays[:3])}. "
+                f"it holds results that were not collected, such as {shown_name(output.name)} in {copy}. "
+                "Run collect first, or clean --force."
+            )
+    for path in journals_in(run_folder).values():
+        for name in list_folder(f"{path}/attempts"):
+            if not re.fullmatch(r"\d+-[0-9a-f]{8}(\.log)?|\.nfs.*", name):
+                raise RefusedError(
+                    f"cells wrote files beside {{out}} and not in it, such as {shown_name(name)}. "
+                    f"Fetch them from {path}/attempts, or drop them with clean --force."
+                )
+    for copy in finished_copies(run_folder):
+        if strays := ", ".join(map(shown_name, strays_of(copy)[:3])):
+            raise RefusedError(
+                f"cells wrote files that neither {{out}} nor outputs covers, such as {strays}. "
                 f"Fetch them from {copy}, or drop them with clean --force."
             )

@@ -116,11 +116,24 @@ class AttemptDetails(TypedDict, total=False):
     wall_s: float
     max_rss_mb: float
     last_line: str
+    """The result's JSON, or a line that may be that."""
     note: str
+    result_missed: bool
+    """Whether the note is about a result that was not taken."""
     files: bool
     """Whether it may have left a log or other files."""
     node: str
     """The controller fills it in where the node did not."""
+    incomplete: bool
+    """Whether a fault kept some of its files from being fetched."""
+    left_on: str
+    """The node, or Slurm, that has files of it which were not fetched. The controller sets it."""
+    stored: list[int]
+    """How many bytes the controller wrote for it, and when. They are checked after a restart."""
+
+
+def add_note(details: AttemptDetails, note: str) -> None:
+    details["note"] = f"{details['note']}; {note}" if "note" in details else note
 
 
 class AttemptRecord(AttemptDetails):

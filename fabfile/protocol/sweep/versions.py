@@ -7,6 +7,7 @@ To add a feature that an older pool would overlook or get wrong, name it in `poo
 
 from __future__ import annotations
 
+from ...common.environment import template_extends
 from .journal import RoundSettings
 
 FIRST_POOL_VERSION = 1
@@ -18,5 +19,7 @@ def pool_version_needed(settings: RoundSettings) -> int:
     """The oldest pool that runs this round's cells correctly."""
     files = [file for file in settings["configs"] if file]
     if any("result_file" in file for file in files):
+        return 2
+    if any(template_extends(name, parts) for file in files for name, parts in file["env"].items()):
         return 2
     return FIRST_POOL_VERSION

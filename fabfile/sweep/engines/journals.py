@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 
+from ...errors import NodeError
 from ...protocol.sweep.status import Clean, FollowLogs, GetProgress, LogFrame
 from ...transport.agent_client import AgentClient
 from ..outputs import Outputs
+from ..results import records_with
 from ..store import Store
 from .base import Engine, LogPiece
 
@@ -18,6 +20,11 @@ def probe(engine: Engine, store: Store, agent: AgentClient, source: str) -> None
 
 
 def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force: bool, dry_run: bool) -> int:
+    if not force and (left := [each for each in records_with(store, "left_on") if each["left_on"] == source]):
+        raise NodeError(
+            f"it holds files of {len(left):,} of the cells that were not fetched, such as those of "
+            f"{store.cells[left[0]['cell']].name}. Drop them with clean --force."
+        )
     folder, cursors = store.remote_folder(source), store.cursors.get(source, {})
     return agent.call(
         Clean(folder=folder, cursors=cursors, outputs=outputs.known(source), force=force, dry_run=dry_run)

@@ -129,6 +129,7 @@ class Feeder:
         finally:
             remove_file(live)
             self._leave()
+            self._collector.finish()
 
     def _spread_code(self, tick: Tick) -> None:
         """Dask puts a task where its input is, so the first and costliest would all wait on one worker."""

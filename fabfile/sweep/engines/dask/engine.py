@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from ....common.files import read_chunks, read_json
+from ....common.files import read_json
+from ....common.trees import read_plain
 from ....deploy.sync import Sync
 from ....errors import FleetError, InputError
 from ....protocol.sweep.dask_worker import LiveAttempts
@@ -113,7 +114,7 @@ class DaskEngine(Engine):
                 number, seen = shown[attempt]
                 verdict, log = fresh.records.verdicts.get(number), store.cell_folder(number) / LOG_NAME
                 if verdict and verdict.id == attempt:
-                    pieces += [(number, attempt, chunk) for chunk in read_chunks(str(log), seen)]
+                    pieces += [(number, attempt, chunk) for chunk in read_plain(str(log), seen)]
                 if verdict:
                     del shown[attempt]
                     goes_on = goes_on and cell is None
