@@ -110,8 +110,8 @@ def test_one_cells_files_cost_only_that_cell(lan, engine):
 
 
 def test_a_path_that_is_too_long_only_here_is_noted_and_protected(fleet):
+    fleet.root = fleet.root.joinpath(*["r" * 200] * 4, "project")
     fleet.add_nodes(a=1)
-    fleet.configure(project={"results": "/".join(["r" * 200] * 4)})
     deep = "/".join(["n" * 200] * 17)
     work = (
         f"mkdir -p {{out}}/{deep} raw/{deep}; echo x | tee {{out}}/{deep}/f raw/{deep}/f > {{out}}/f; echo 1"

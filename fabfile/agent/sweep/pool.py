@@ -13,7 +13,7 @@ from typing import Any
 
 from ...common import children, processes
 from ...common.command import fill_command
-from ...common.environment import fill_variable
+from ...common.environment import extended, fill_variable
 from ...common.files import free_bytes, remove_file, write_json
 from ...protocol.sweep.journal import Event, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
@@ -182,7 +182,7 @@ class Pool:
         name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
         values = {**settings["values"], "out": path, "slot": str(allocation.slots[0]), **queued.values}
-        env = {**self._inherited, **settings["env"]}
+        env = extended(self._inherited, settings["env"])
         for variable, parts in config["env"].items():
             env[variable] = fill_variable(variable, parts, values, env)
         env[self._mark] = name
