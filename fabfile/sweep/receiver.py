@@ -151,7 +151,9 @@ class Receiver:
         return here and f"{here}/{name}"
 
 
-def create(path: str, make: Callable[[str], T], name: str, notes: FileNotes) -> tuple[str, T] | None:
+def create(
+    path: str, make: Callable[[str], T], name: str, notes: FileNotes, *, quiet: bool = False
+) -> tuple[str, T] | None:
     """Calls `make` on a path that is free, and returns both. `name` is the path within the cell's folder.
 
     Names collide where a cell writes its own fabfleet.log, or where this disk ignores letter case.
@@ -165,7 +167,7 @@ def create(path: str, make: Callable[[str], T], name: str, notes: FileNotes) -> 
         except OSError as error:
             _note_refusal(error, name, notes)
             return None
-        if (kept := path.rpartition("/")[2]) != name.rpartition("/")[2] and name:
+        if path[-1] == "~" and not quiet and (kept := os.path.basename(path)) != os.path.basename(name):
             notes.add(
                 "renamed", f"the name {shown_name(name)} was taken, so it is kept as {shown_name(kept)}"
             )
@@ -180,7 +182,10 @@ def _note_refusal(error: OSError, name: str, notes: FileNotes) -> None:
 
 def write_new_file(path: str, mode: int, chunks: Iterable[bytes], name: str, notes: FileNotes) -> int:
     """Returns the file's size. If this disk refuses the file, some of `chunks` may be left."""
-    made = create(path, lambda free: os.open(free, _NEW_FILE, mode & 0o777 | 0o600), name, notes)
+    # A cell's own file with the log's name is nothing to report.
+    made = create(
+        path, lambda free: os.open(free, _NEW_FILE, mode & 0o777 | 0o600), name, notes, quiet=name == LOG_NAME
+    )
     if not made:
         return 0
     (path, fd), size = made, 0
