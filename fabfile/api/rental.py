@@ -60,11 +60,17 @@ class RentalMethods(ClusterBase):
         from ..rental.request import reminding_of_billing
         from ..rental.runs import RunFinder
         from ..sweep.store import Store
+        from ..sweep.unfetched import still_on_nodes
 
         options = Options("teardown", job=job, identity=identity, api=api, manifest=manifest, runtime=runtime)
         with reminding_of_billing(self._scope.say):
             task = _task(self._scope, options, accept_new_keys)
-            return task.teardown(RunFinder(self._scope.inventory, lambda run: Store(run).cursors))
+            finder = RunFinder(
+                self._scope.inventory,
+                lambda run: Store(run).cursors,
+                lambda run: [record["left_on"] for record in still_on_nodes(Store(run))],
+            )
+            return task.teardown(finder)
 
 
 def _task(scope: Scope, options: Options, accept: bool | Consent) -> RentalTask:

@@ -132,10 +132,16 @@ class Run:
             return self._after(start(begun, wait=wait, progress=progress))
 
     @public
-    def collect(self) -> RunStatus:
-        """Fetches what has finished. It is safe at any time."""
-        handle = self._handle()
-        return status_of(handle, handle.collect())
+    def collect(self, cell: str | None = None) -> RunStatus:
+        """Fetches what has finished, and with `cell` all that this cell has left on the nodes. It is always safe."""
+        name = Options("collect", cell=cell).optional("cell", Value.text)
+        if name is None:
+            handle = self._handle()
+            return status_of(handle, handle.collect())
+        from ..sweep.handle import SweepHandle
+
+        sweep = SweepHandle(self._require("collect --cell", "sweep"), self._scope.inventory, self._scope.say)
+        return status_of(sweep, sweep.collect_cell(name))
 
     @public
     def stop(self) -> RunStatus:

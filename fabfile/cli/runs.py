@@ -28,11 +28,11 @@ def _report(flags: Flags, run: Run, status: RunStatus, done: str = "") -> int:
     return 1 if status.node_errors else 0
 
 
-@task(INVENTORY, RUN, JSON)
+@task(Flag("cell", "Also fetch all that this cell has left on the nodes."), INVENTORY, RUN, JSON)
 def collect(flags: Flags) -> int:
     """Fetch what has finished. Safe at any time, and any number of times."""
     run = flags.existing_run()
-    return _report(flags, run, run.collect())
+    return _report(flags, run, run.collect(flags.get("cell")))
 
 
 @task(INVENTORY, RUN, JSON)

@@ -33,7 +33,14 @@ class RemainingRun:
 
 
 class RunFinder:
-    def __init__(self, inventory: Inventory, cursors_of: Callable[[RunFolder], Cursors]) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        cursors_of: Callable[[RunFolder], Cursors],
+        unfetched_of: Callable[[RunFolder], list[str]],
+    ) -> None:
+        """`unfetched_of` gives the node of each collected result that has left files there."""
+        self._unfetched_of = unfetched_of
         self._cursors_of = cursors_of
         runs = list_runs(inventory.project)
         # A gang's folder on a node has the id as a file name.
@@ -48,6 +55,7 @@ class RunFinder:
             by_source = {safe_name(a): own for a, own in self._cursors_of(run).items()} if run else {}
             request = CountUncollected(folder=found["folder"], cursors=by_source.get(found["source"], {}))
             uncollected = agent.call(request, timeout=_TIMEOUT)
+            uncollected += list(map(safe_name, self._unfetched_of(run))).count(found["source"]) if run else 0
             if found["running"] or uncollected:
                 name = run.name if run else re.sub(r"-[0-9a-f]{8}$", "", unquote(found["id"]))
                 remaining.append(

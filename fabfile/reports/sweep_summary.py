@@ -7,6 +7,7 @@ from typing import Any
 from ..runs.handle import Counts
 from ..sweep.results import finished_cells, flatten, last_lines, records_with, rows
 from ..sweep.store import Store
+from ..sweep.unfetched import still_on_nodes
 from .tables import tally
 from .text import plural, printable, show_value, table
 
@@ -70,6 +71,8 @@ def summary(store: Store, counts: Counts) -> str:
     if len(failed) > _FAILURES_SHOWN:
         blocks.append(f"{plural(len(failed) - _FAILURES_SHOWN, 'more failure')}: see logs --failed")
     blocks += _notes(store)
+    if left := {record["cell"] for record in still_on_nodes(store)}:
+        blocks.append(f"Files of {plural(len(left), 'cell')} are still on the nodes: see collect --cell NAME")
     last = tally({"run": store.run.name, **asdict(counts)})
     return "\n\n".join([*blocks, f"{last} Results: {os.path.relpath(store.run.path)}"])
 

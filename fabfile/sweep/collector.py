@@ -57,7 +57,7 @@ class Collector:
                 closing += self._append(batch)
             record.setdefault("node", arrival.source)
             self._place_files(record, arrival)
-            if "incomplete" in record and arrival.journal is not None:
+            if ("incomplete" in record or "collect" in record) and arrival.journal is not None:
                 record["left_on"] = arrival.source
             batch[record["cell"]] = record
         closing += self._append(batch)

@@ -1,10 +1,11 @@
 """A sweep, for the tasks that act on any kind of run."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from ..common.trees import plain_size, read_plain
-from ..errors import InputError, RunBusyError, Say, suggest
+from ..errors import FleetError, InputError, RunBusyError, Say, suggest
 from ..inventory.inventory import Inventory
 from ..protocol.sweep.delivery import LOG_NAME
 from ..runs.folder import RunFolder
@@ -15,6 +16,7 @@ from .engines.base import make_engine
 from .power_cut import check_after_restart, make_durable
 from .results import finished_cells
 from .store import Store
+from .unfetched import fetch_rest, still_on_nodes, was_cleaned
 
 _TAIL_BYTES = 4000
 """How much of each log is shown when no one cell is asked for."""
@@ -55,6 +57,35 @@ class SweepHandle(RunHandle):
             self.say(f"Nothing to do: {error}, and collects as cells finish.")
             return {}
 
+    def collect_cell(self, name: str) -> dict[str, str]:
+        """Collects, and then fetches what that cell's attempts have left on the nodes."""
+        number, failures = self._number_of(name), {}
+        with contextlib.suppress(RunBusyError):
+            failures = self._collect()
+        store = self.store = Store(self.run)
+        left = [record for record in still_on_nodes(store) if record["cell"] == number]
+        for record in left:
+            engine = make_engine(
+                self.inventory, self.run.info["rounds"][record["round"] - 1]["engine"], self.say
+            )
+            failures |= engine.visit(store, record["left_on"], functools.partial(fetch_rest, store, record))
+        if not left and was_cleaned(store, number):
+            raise FleetError(f"the rest of the files of {name} were removed by clean --force")
+        if not left:
+            self.say(
+                f"{name} has not finished yet." if store.is_open(number) else f"All files of {name} are here."
+            )
+        return failures
+
+    def _number_of(self, name: str) -> int:
+        cells = self.store.cells
+        number = next((n for n, cell in enumerate(cells) if cell.name == name), None)
+        if number is None:
+            raise InputError(
+                f"--cell: the run has no cell '{name}'. {suggest(name, [c.name for c in cells[:5000]])}"
+            )
+        return number
+
     def _collect(self, timeout: float = 0, earlier: dict[str, str] | None = None) -> dict[str, str]:
         with self.run.controlled(timeout):
             self.store = Store(self.run)
@@ -86,11 +117,7 @@ class SweepHandle(RunHandle):
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
         cells = self.store.cells
-        number = None if name is None else next((n for n, cell in enumerate(cells) if cell.name == name), -1)
-        if name and number == -1:
-            raise InputError(
-                f"--cell: the run has no cell '{name}'. {suggest(name, [c.name for c in cells[:5000]])}"
-            )
+        number = None if name is None else self._number_of(name)
         most = None if name else _TAIL_BYTES
         shown: set[str] = set()
         self._refresh()

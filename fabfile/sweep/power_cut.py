@@ -55,10 +55,14 @@ def mark_unflushed(run: RunFolder) -> None:
         _flush_folder(run.state)
 
 
-def make_durable(run: RunFolder) -> None:
-    """For when the files here are, or are about to be, the only copy. Call it under the run's lock."""
+def flush_disk(run: RunFolder) -> None:
     os.sync()
     _flush_folder(run.state)  # on macOS only this empties the drive's cache
+
+
+def make_durable(run: RunFolder) -> None:
+    """For when the files here are, or are about to be, the only copy. Call it under the run's lock."""
+    flush_disk(run)
     remove_file(_mark_path(run))
 
 

@@ -54,3 +54,12 @@ def test_running_work_is_found_without_its_folder_and_in_any_workdir(rental, tra
     shutil.rmtree(fleet.root / "results")
     assert sorted(remaining(rental.teardown())) == [("train", True, 0, False), ("tune", True, 0, False)]
     trace.open()
+
+
+def test_files_that_collect_left_on_a_node_count_as_not_collected(rental, trace):
+    fleet = rental.fleet
+    rental.add_node()
+    rental.bootstrap("--write-hosts", "rented.yaml")
+    fleet.run("scatter", *RENTED, "--configs", trace.sweep(2, "touch {out}/model", collect=[]), "--run", "r")
+    fleet.run("collect", *RENTED, "--cell", "c0")
+    assert remaining(rental.teardown()) == [("r", False, 1, True)]

@@ -8,13 +8,23 @@ import stat
 import zlib
 from collections.abc import Iterator
 
-from ...common.files import whole_lines
+from ...common.errors import RefusedError
+from ...common.files import list_folder, whole_lines
 from ...common.trees import Found, kind_of, open_unlocked, shown_name, walk
 from ...common.wire import CHUNK, Wire
-from ...protocol.sweep.delivery import LOG_NAME, BundleListing, DeliveryFrame, FileNotes, KnownOutputs
+from ...protocol.request import handles
+from ...protocol.sweep.delivery import (
+    LOG_NAME,
+    BundleListing,
+    DeliveryFrame,
+    FetchRest,
+    FileNotes,
+    KnownOutputs,
+)
 from ...protocol.sweep.journal import AttemptRecord, Cursor
 from ..deploy.mirror import signature
 from ..deploy.snapshot import find_outputs, finished_copies
+from ..session import Session
 from .journal import attempt_path
 
 _BATCH = 500
@@ -111,12 +121,57 @@ def _send_attempt(wire: Wire, bundle: _Bundle, folder: str, record: AttemptRecor
     """Says whether it has any files. Whatever goes wrong with them is noted in `record`."""
     attempt, notes = record["id"], FileNotes()
     path = attempt_path(folder, attempt)
-    items = [*_log(path + ".log", notes), *_contents(path, notes)]
+    globs = record.pop("collect", None)
+    contents = list(_contents(path, notes, globs))
+    if globs is not None:
+        if any(_is_worth_keeping(found) and not found.matches for found, _ in contents):
+            record["collect"] = globs
+        contents = _matching(contents)
+    items = [*_log(path + ".log", notes), *contents]
     is_plain = len(items) <= _SMALL_FILES and all(found.kind == "file" for found, _ in items)
     if items and not (is_plain and bundle.add(attempt, [(found.name, path) for found, path in items])):
         _send_items(wire, attempt, items, notes)
     notes.write_into(record)
     return bool(items)
+
+
+def _is_worth_keeping(found: Found) -> bool:
+    return found.kind in ("file", "link") or bool(found.trouble)
+
+
+def _matching(items: list[_Item]) -> list[_Item]:
+    """Those that match, and the folders on the way to them."""
+    needed = {""}
+    for found, _ in items:
+        name = found.name if found.matches else ""
+        while name not in needed:
+            needed.add(name)
+            name = name.rpartition("/")[0]
+    return [item for item in items if item[0].name in needed]
+
+
+@handles(FetchRest)
+def send_rest(session: Session, folder: str, record: AttemptRecord, fetched: list[str] | None) -> None:
+    run_folder, notes = os.path.join(session.state, folder), FileNotes()
+    journals = [run_folder, *(f"{run_folder}/tasks/{name}" for name in list_folder(f"{run_folder}/tasks"))]
+    paths = (attempt_path(journal, record["id"]) for journal in journals)
+    if not (
+        path := next((path for path in paths if os.path.lexists(path) or os.path.lexists(path + ".log")), "")
+    ):
+        raise RefusedError("it no longer has that cell's files")
+    if fetched is None:
+        items = [*_log(path + ".log", notes), *_contents(path, notes, None)]
+    else:
+        items = [
+            item
+            for item in _contents(path, notes, fetched)
+            if item[0].kind == "folder" or not item[0].matches
+        ]
+    _send_items(session.wire, record["id"], items, notes)
+    record.pop("note", None)
+    record.pop("incomplete", None)
+    notes.write_into(record)
+    _send(session.wire, ("attempts", None, [record], [0, 0]))
 
 
 def _look(path: str, name: str, notes: FileNotes) -> Found | None:
@@ -137,32 +192,32 @@ def _log(path: str, notes: FileNotes) -> Iterator[_Item]:
         notes.add("log", "it put something other than a file in the place of its log")
         yield found._replace(name=LOG_NAME + "~"), path
         if found.kind == "folder":
-            yield from _inside(path, LOG_NAME + "~/", notes)
+            yield from _inside(path, LOG_NAME + "~/", None)
 
 
-def _contents(out: str, notes: FileNotes) -> Iterator[_Item]:
+def _contents(out: str, notes: FileNotes, globs: list[str] | None) -> Iterator[_Item]:
     found = _look(out, _OUT_ITSELF, notes)
     if found and found.kind == "folder":
-        yield from _inside(out, "", notes)
+        yield from _inside(out, "", globs)
     elif found:
         if found.kind != "special":
             notes.add("out", f"it replaced {{out}} by a {found.kind}, which is kept as {_OUT_ITSELF}")
-        yield found, out
+        yield found._replace(matches=globs is None), out
 
 
-def _inside(folder: str, prefix: str, notes: FileNotes) -> Iterator[_Item]:
-    for found in walk(folder):
-        if found.trouble:
-            notes.not_fetched(prefix + found.name or "{out}", found.trouble)
-        else:
-            yield found._replace(name=prefix + found.name) if prefix else found, f"{folder}/{found.name}"
+def _inside(folder: str, prefix: str, globs: list[str] | None) -> Iterator[_Item]:
+    for found in walk(folder, globs):
+        path = f"{folder}/{found.name}"
+        yield found._replace(name=prefix + found.name or "{out}") if prefix or not found.name else found, path
 
 
 def _send_items(wire: Wire, attempt: str, items: list[_Item], notes: FileNotes) -> None:
     _send(wire, ("folder", attempt))
     for found, path in items:
         name, trouble = f"{attempt}/{found.name}", None
-        if found.kind == "folder":
+        if found.trouble:
+            trouble = found.trouble
+        elif found.kind == "folder":
             _send(wire, ("folder", name))
         elif found.kind == "file":
             trouble = _send_file(wire, path, name)

@@ -140,6 +140,9 @@ class Journal:
             "slots": queued.slots,
             **details,
         }
+        settings = self.file_settings(queued)
+        if "collect" in settings and details.get("files", True):
+            record["collect"] = settings["collect"]
         if node := self.rounds[queued.round].get("node"):
             record["node"] = node
         return record

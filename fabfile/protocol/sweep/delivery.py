@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, Optional, Union
 
 from ...common.trees import shown_name
+from ..request import StreamingRequest
 from .journal import AttemptRecord, Cursor, add_note
 
 LOG_NAME = "fabfleet.log"
@@ -29,6 +30,14 @@ Attempts = tuple[Literal["attempts"], Optional[str], list[AttemptRecord], Cursor
 """A journal's name, records whose files have all been sent, and how far the journal has been read."""
 
 DeliveryFrame = Union[Folder, Link, File, Output, OutputTrouble, Bundle, Attempts]
+
+
+class FetchRest(StreamingRequest[None, DeliveryFrame]):
+    """Sends a finished attempt's files, apart from those that the globs in `fetched` match."""
+
+    folder: str
+    record: AttemptRecord
+    fetched: list[str] | None
 
 
 class FileNotes:

@@ -126,6 +126,8 @@ class AttemptDetails(TypedDict, total=False):
     """The controller fills it in where the node did not."""
     incomplete: bool
     """Whether a fault kept some of its files from being fetched."""
+    collect: list[str]
+    """The globs of its sweep's `collect`. On the controller a record has them only if they left something out."""
     left_on: str
     """The node, or Slurm, that has files of it which were not fetched. The controller sets it."""
     stored: list[int]

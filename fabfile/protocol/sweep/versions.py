@@ -18,7 +18,7 @@ POOL_VERSION = 2
 def pool_version_needed(settings: RoundSettings) -> int:
     """The oldest pool that runs this round's cells correctly."""
     files = [file for file in settings["configs"] if file]
-    if any("result_file" in file for file in files):
+    if any("result_file" in file or "collect" in file for file in files):
         return 2
     if any(template_extends(name, parts) for file in files for name, parts in file["env"].items()):
         return 2

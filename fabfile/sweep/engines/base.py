@@ -85,6 +85,10 @@ class Engine(ABC):
     def live_logs(self, store: Store, cell: int | None, most: int | None, follow: bool) -> Iterator[LogPiece]:
         """The logs of running attempts, at `most` so many bytes back, and with `follow` all that comes after."""
 
+    def visit(self, store: Store, source: str, work: Callable[[AgentClient], None]) -> dict[str, str]:
+        """Does `work` on the machine that keeps the journals of `source`."""
+        return {source: "nothing of the run stays there"}
+
     def probe_node(self, store: Store, agent: AgentClient) -> None:  # noqa: B027
         """For `status`, which is logged in to that node anyway."""
 

@@ -7,8 +7,8 @@ from ...errors import NodeError
 from ...protocol.sweep.status import Clean, FollowLogs, GetProgress, LogFrame
 from ...transport.agent_client import AgentClient
 from ..outputs import Outputs
-from ..results import records_with
 from ..store import Store
+from ..unfetched import settle, still_on_nodes
 from .base import Engine, LogPiece
 
 _FOLLOW_PAUSE = 0.3
@@ -20,15 +20,19 @@ def probe(engine: Engine, store: Store, agent: AgentClient, source: str) -> None
 
 
 def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force: bool, dry_run: bool) -> int:
-    if not force and (left := [each for each in records_with(store, "left_on") if each["left_on"] == source]):
+    left = still_on_nodes(store, source)
+    if left and not force:
+        name, count = store.cells[left[0]["cell"]].name, len({record["cell"] for record in left})
         raise NodeError(
-            f"it holds files of {len(left):,} of the cells that were not fetched, such as those of "
-            f"{store.cells[left[0]['cell']].name}. Drop them with clean --force."
+            f"it holds files of {count:,} of the cells that were not fetched. "
+            f"Fetch them as with collect --cell {name}, or drop them with clean --force."
         )
     folder, cursors = store.remote_folder(source), store.cursors.get(source, {})
-    return agent.call(
+    freed = agent.call(
         Clean(folder=folder, cursors=cursors, outputs=outputs.known(source), force=force, dry_run=dry_run)
     )
+    settle(store, () if dry_run else left, "cleaned")
+    return freed
 
 
 def read_logs(

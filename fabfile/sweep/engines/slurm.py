@@ -18,6 +18,7 @@ from ...protocol.sweep.journal import RoundRequest
 from ...runs.handle import Cleaned
 from ...scheduling.cells import Needs
 from ...scheduling.plan import Capacity, least_load
+from ...transport.agent_client import AgentClient
 from ...transport.slurm import Job, Slurm, SlurmError
 from ..cells import Cell
 from ..code import CodeSupply
@@ -141,6 +142,9 @@ class SlurmEngine(Engine):
             freed[self._alias] = journals.clean(store, outputs, slurm.agent, _SOURCE, force, dry_run)
 
         return Cleaned(freed, self._visit(remove))
+
+    def visit(self, store: Store, source: str, work: Callable[[AgentClient], None]) -> dict[str, str]:
+        return self._visit(lambda slurm: work(slurm.agent))
 
     def probe_scheduler(self, store: Store) -> None:
         def look(slurm: Slurm) -> None:

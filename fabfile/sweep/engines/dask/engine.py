@@ -33,6 +33,11 @@ class DaskEngine(Engine):
             raise InputError(
                 "--detach does not go with --engine dask: Dask drops the tasks of a client that leaves"
             )
+        for file in files:
+            if "collect" in file.settings:
+                raise file.keys["collect"].error(
+                    "does not go with --engine dask: nothing stays on the workers, so the rest would be lost"
+                )
         if no_sync:
             raise InputError("--no-sync does not go with --engine dask: the code goes out with the tasks")
         if not address:

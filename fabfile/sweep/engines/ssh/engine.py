@@ -1,6 +1,6 @@
 """The ssh engine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....deploy.sync import Sync
@@ -105,6 +105,9 @@ class PoolEngine(Engine):
             lambda agent: journals.clean(store, outputs, agent, agent.node.alias, force, dry_run), keep=False
         )
         return Cleaned(successes(outcomes), failures(outcomes))
+
+    def visit(self, store: Store, source: str, work: Callable[[AgentClient], None]) -> dict[str, str]:
+        return failures(self._sessions(store, everyone=True).each(work, [source], keep=False))
 
     def probe_node(self, store: Store, agent: AgentClient) -> None:
         journals.probe(self, store, agent, agent.node.alias)
