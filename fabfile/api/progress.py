@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..reports.tables import headline
+from ..reports.tables import headline, oldest_lines
 from ..reports.text import duration, printable
 from ..runs.handle import Counts
 from ..sweep.engines.base import Progress
@@ -47,7 +47,7 @@ class _NotebookDisplay:
     def __call__(self, counts: Counts, progress: Progress) -> None:
         from ..reports.notebook import progress_bar
 
-        text = headline(counts, progress.seconds_left)
+        text = headline(counts, progress.seconds_left, progress.overdue)
         if text != self._shown:
             draw = self._output.update if self._shown else self._output.display
             draw({"text/html": progress_bar(counts, text), "text/plain": text}, raw=True)
@@ -58,7 +58,7 @@ class _TerminalDisplay:
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._next_line = self._began + _FIRST_LINE_SECONDS
-        self._next_frame = 0.0
+        self._next_frame = self._remind_at = 0.0
         self._last_counts: tuple[int, ...] = ()
         self._live: Any = None
         if sys.stderr.isatty():
@@ -77,17 +77,30 @@ class _TerminalDisplay:
 
     def __call__(self, counts: Counts, progress: Progress) -> None:
         now = time.monotonic()
-        state = counts.ok, counts.failed, counts.running
+        state = counts.ok, counts.failed, counts.running, progress.overdue
         if self._live and now >= self._next_frame:
             self._next_frame = now + 0.15
             with contextlib.suppress(OSError):
                 self._live.update(self._frame(counts, progress), refresh=True)
-        elif not self._live and now >= self._next_line and state != self._last_counts:
+        elif (
+            not self._live
+            and now >= self._next_line
+            and (state != self._last_counts or self._must_remind(now, progress))
+        ):
             self._last_counts = state
+            self._remind_at = now + max(_LONGEST_SILENCE, (now - self._began) / 2)
             self._next_line = now + min(_LONGEST_SILENCE, max(_FIRST_LINE_SECONDS, (now - self._began) / 10))
             with contextlib.suppress(OSError):
-                line = headline(counts, progress.seconds_left)
+                line = headline(counts, progress.seconds_left, progress.overdue)
+                overdue = [cell for cell in progress.oldest if cell["slow"]]
+                if overdue:
+                    line = "\n  ".join([line, *oldest_lines(overdue, progress.overdue)])
+                elif progress.oldest:
+                    line += f"; oldest: {oldest_lines(progress.oldest, 0)[0]}"
                 print(f"[{duration(now - self._began)}] {line}", file=sys.stderr, flush=True)
+
+    def _must_remind(self, now: float, progress: Progress) -> bool:
+        return bool(progress.overdue) and now >= self._remind_at
 
     def _frame(self, counts: Counts, progress: Progress) -> RenderableType:
         from rich.console import Group
@@ -99,10 +112,19 @@ class _TerminalDisplay:
         bar = ProgressBar(max(1, counts.total), counts.ok + counts.failed, width=24)
         top.add_row(
             bar,
-            Text(headline(counts, progress.seconds_left)),
+            Text(headline(counts, progress.seconds_left, progress.overdue)),
             Text(duration(time.monotonic() - self._began), "dim"),
         )
-        room = max(1, self._live.console.height - 4)
+        oldest = [
+            Text(
+                f"{'' if at else 'oldest:':8}{line}",
+                "yellow" if at < progress.overdue else "dim",
+                no_wrap=True,
+                overflow="ellipsis",
+            )
+            for at, line in enumerate(oldest_lines(progress.oldest, progress.overdue))
+        ]
+        room = max(1, self._live.console.height - 4 - len(oldest))
         # If not all fit, those in trouble come first.
         nodes = sorted(progress.nodes, key=lambda node: len(progress.nodes) > room and node.state == "up")
         grid = Table.grid(padding=(0, 2))
@@ -116,4 +138,4 @@ class _TerminalDisplay:
                 Text("" if node.state == "up" else node.state, "yellow"),
             )
         more = [Text(f"and {len(nodes) - room} more nodes", "dim")] if len(nodes) > room else []
-        return Group(top, grid, *more)
+        return Group(top, grid, *more, *oldest)

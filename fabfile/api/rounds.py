@@ -16,6 +16,7 @@ from ..reports.text import plural
 from ..runs.folder import RunFolder
 from ..sweep.control import Show, drive_sweep
 from ..sweep.engines.base import ENGINES, Engine, make_engine
+from ..sweep.outlook import Watcher
 from ..sweep.power_cut import check_after_restart
 from ..sweep.rounds import Round
 from ..sweep.store import Store
@@ -162,7 +163,18 @@ def _drive(begun: Begun, show: Show, *, detach: bool, owns: bool) -> Outcome:
     """Ctrl-C stops the cells if this controller `owns` them."""
     store, engine, folder = begun.store, begun.engine, begun.store.run
     engine.say(f"{folder.name}: {plural(len(store.open_cells()), 'cell')} to run")
-    ending = drive_sweep(store, engine, begun.sync, show, detach=detach, owns=owns)
+    watcher = Watcher(store, engine.inventory)
+    try:
+        ending = drive_sweep(
+            store,
+            engine,
+            begun.sync,
+            lambda counts, now: show(counts, watcher.complete(now)),
+            detach=detach,
+            owns=owns,
+        )
+    finally:
+        watcher.save()
     counts, stopped = ending.counts, store.is_stopped
     for alias, failure in ending.failures.items() if stopped else ():
         engine.say(f"{alias}: its cells may still run, since {failure} Try stop again later.")

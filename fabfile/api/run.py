@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas
 
     from ..reports.results.query import Results
+    from ..sweep.listing import CellStatus, Listing
     from .rounds import Outcome
 
 
@@ -65,9 +66,42 @@ class Run:
 
     @public
     def status(self, *, ask_nodes: bool = True) -> RunStatus:
-        """How far the run is. Without `ask_nodes` it counts only what has been collected."""
+        """How far the run is. Without `ask_nodes` it counts what has been collected, and what last ran."""
         handle = self._handle()
         return probed_status(handle) if ask_nodes and not handle.run.finished else status_of(handle)
+
+    @public
+    def cells(
+        self, *, running: bool = False, failed: bool = False, where: str | None = None
+    ) -> list[CellStatus]:
+        """A sweep's cells as they are now, in the order of its files. A node that does not answer is a message."""
+        from ..inventory.names import fold_reasons
+
+        listing, numbers, errors = self._list_cells(running=running, failed=failed, where=where)
+        for message in fold_reasons(errors):
+            self._scope.say(message)
+        return list(map(listing.status, numbers))
+
+    @public
+    def _list_cells(
+        self, *, running: bool = False, failed: bool = False, where: str | None = None
+    ) -> tuple[Listing, list[int], dict[str, str]]:
+        from ..sweep.handle import SweepHandle
+
+        condition = Options("cells", where=where).get("where")
+        handle = SweepHandle(self._require("cells", "sweep"), self._scope.inventory, self._scope.say)
+        listing, errors = handle.listing()
+        return listing, listing.select(running=running, failed=failed, where=condition), errors
+
+    @public
+    def metrics(self, cell: str) -> list[dict[str, Any]]:
+        """The JSON objects that a cell has printed so far, flattened. More than 2,000 are thinned evenly."""
+        from ..runs.flat_rows import flatten
+        from ..sweep.handle import SweepHandle
+
+        name = Options("metrics", cell=cell).required("cell").text()
+        handle = SweepHandle(self._require("metrics", "sweep"), self._scope.inventory, self._scope.say)
+        return [flatten(line, "", {}) for line in handle.metrics(name)]
 
     @public
     def wait(self, timeout: Time | None = None, *, progress: bool | None = None) -> RunStatus:

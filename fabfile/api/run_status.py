@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 
 from ..runs.folder import RunFolder
-from ..runs.handle import Counts, RunHandle
+from ..runs.handle import Counts, OldCell, RunHandle
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class RunStatus:
     queued: int
     node_errors: dict[str, str] = field(default_factory=dict)
     """By alias, why a node could not do its part."""
+    seconds_left: float | None = None
+    """Of a sweep: until all cells but the overdue ones have ended."""
+    oldest: list[OldCell] = field(default_factory=list)
+    """A few running cells of a sweep: the overdue ones first, then by age."""
+    overdue: int = 0
+    seen_s_ago: float | None = None
+    """If no node was asked, the age of what is known of the running cells."""
 
 
 def state_of(folder: RunFolder, counts: Counts) -> str:
@@ -32,7 +39,12 @@ def state_of(folder: RunFolder, counts: Counts) -> str:
 def status_of(handle: RunHandle, node_errors: dict[str, str] | None = None) -> RunStatus:
     folder, counts = handle.run, handle.counts()
     return RunStatus(
-        folder.name, folder.kind, state_of(folder, counts), **asdict(counts), node_errors=node_errors or {}
+        folder.name,
+        folder.kind,
+        state_of(folder, counts),
+        **asdict(counts),
+        node_errors=node_errors or {},
+        **vars(handle.outlook()),
     )
 
 

@@ -67,7 +67,7 @@ def logs(flags: Flags) -> int:
 
 @task(INVENTORY, JSON)
 def runs(flags: Flags) -> int:
-    """List the project's runs, as far as they have been collected. Contacts no node."""
+    """List the project's runs, as far as they were last seen. Contacts no node."""
     from ..reports.tables import run_table
 
     rows = [run_row(run.status(ask_nodes=False)) for run in flags.cluster.runs()]

@@ -6,12 +6,11 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from ..config.value import Section
-from ..sweep.results import last_lines, rows
 from ..sweep.store import Store
 from .page import render
 from .results.data import is_missing, read_runs, sort_key
 from .sweep_plots import sweep_plots
-from .sweep_summary import failed_cells, failure_headline, results_table
+from .sweep_summary import failure_groups, results_table
 from .tables import tally
 from .text import duration
 
@@ -37,9 +36,9 @@ _Lanes = dict[str, list[list[_Bar]]]
 def sweep_page(store: Store, options: Section) -> str:
     """`options` may hold the `by` and `field` of the plots."""
     plots, plot_note = sweep_plots(read_runs([store.run]), options)
-    lanes, failed = _lanes(store), failed_cells(store)
+    lanes = _lanes(store)
     headers, body = results_table(store, _MOST_ROWS, _MOST_COLUMNS)
-    shown = zip(failed, rows(store, failed[:_MOST_FAILURES]), strict=False)
+    failures, more_failures = failure_groups(store, _MOST_FAILURES, 12)
     return render(
         "sweep.html",
         title=f"Sweep {store.run.name}",
@@ -47,8 +46,10 @@ def sweep_page(store: Store, options: Section) -> str:
         provenance=_provenance(store),
         timeline=lanes and _timeline(lanes),
         node_use=lanes and _node_use(store, lanes),
-        failures=[(failure_headline(row), last_lines(store, number, 12)) for number, row in shown],
-        more_failures=len(failed) - _MOST_FAILURES,
+        failures=[
+            (f"{headline}. {alike}." if alike else headline, lines) for headline, lines, alike in failures
+        ],
+        more_failures=more_failures,
         plots=plots,
         plot_note=plot_note,
         headers=headers,

@@ -5,10 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from ..runs.handle import Counts
+from ..sweep.failures import collected_groups
 from ..sweep.results import finished_cells, flatten, last_lines, records_with, rows
 from ..sweep.store import Store
 from ..sweep.unfetched import still_on_nodes
-from .tables import tally
+from .tables import some_names, tally
 from .text import plural, printable, show_value, table
 
 _ROWS_SHOWN = 40
@@ -59,17 +60,29 @@ def failed_cells(store: Store) -> list[int]:
     return [number for number in finished_cells(store) if store.records.verdicts[number].status != "ok"]
 
 
+def failure_groups(store: Store, most: int, lines: int) -> tuple[list[tuple[str, list[str], str]], int]:
+    """For the commonest messages: one cell's headline, its last lines, and the cells alike. Then how many are left."""
+    failed = failed_cells(store)
+    groups = collected_groups(store, failed)[:most]
+    shown = []
+    for group, row in zip(groups, rows(store, [group.cells[0] for group in groups]), strict=True):
+        others = [store.cells[number].name for number in group.cells[1:]]
+        alike = f"{plural(len(others), 'other cell')} failed alike: {some_names(others)}" if others else ""
+        shown.append((failure_headline(row), last_lines(store, group.cells[0], lines), alike))
+    return shown, len(failed) - sum(len(group.cells) for group in groups)
+
+
 def summary(store: Store, counts: Counts) -> str:
     headers, body = results_table(store, _ROWS_SHOWN, _COLUMNS_SHOWN)
     blocks = [table(headers, [[row[0], *map(_shortened, row[1:])] for row in body])] if body else []
     if (more := len(store.records.verdicts) - len(body)) > 0:
         blocks[-1] += f"\n… and {plural(more, 'more row')}"
-    failed = failed_cells(store)
-    for number, row in zip(failed, rows(store, failed[:_FAILURES_SHOWN]), strict=False):
-        lines = "".join(f"\n  {line}" for line in last_lines(store, number, 8))
-        blocks.append(printable(failure_headline(row) + (":" + lines if lines else "")))
-    if len(failed) > _FAILURES_SHOWN:
-        blocks.append(f"{plural(len(failed) - _FAILURES_SHOWN, 'more failure')}: see logs --failed")
+    shown, more = failure_groups(store, _FAILURES_SHOWN, 8)
+    for headline, lines, alike in shown:
+        log = "".join(f"\n  {line}" for line in lines)
+        blocks.append(printable(headline + (":" + log if log else "") + (f"\n{alike}" if alike else "")))
+    if more:
+        blocks.append(f"{plural(more, 'more failure')}: see cells --failed and logs --failed")
     blocks += _notes(store)
     if left := {record["cell"] for record in still_on_nodes(store)}:
         blocks.append(f"Files of {plural(len(left), 'cell')} are still on the nodes: see collect --cell NAME")

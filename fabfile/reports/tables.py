@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from ..runs.handle import Counts
-from .text import duration, size, table
+from ..runs.handle import Counts, OldCell
+from .text import duration, printable, size, table
 
 RUN_COUNTS = ("total", "ok", "failed", "running", "queued")
 
@@ -33,7 +33,37 @@ def _node_row(node: dict[str, Any]) -> list[Any]:
 
 def run_table(runs: list[dict[str, Any]]) -> str:
     columns = ["run", "kind", "state", *RUN_COUNTS]
-    return table(columns, ([run[column] for column in columns] for run in runs))
+    extras = {
+        "ETA": [run["seconds_left"] and duration(run["seconds_left"]) for run in runs],
+        "as of": [_as_of(run) for run in runs],
+    }
+    extras = {name: values for name, values in extras.items() if any(values)}
+    body = [[*map(run.get, columns), *(each[at] for each in extras.values())] for at, run in enumerate(runs)]
+    blocks = [table([*columns, *extras], body)]
+    for run in runs:
+        if lines := oldest_lines(run["oldest"], run["overdue"]):
+            blocks.append("\n  ".join([f"The oldest running cells of {run['run']}:", *lines]))
+    return "\n\n".join(blocks)
+
+
+def _as_of(run: dict[str, Any]) -> str | None:
+    return None if run["seen_s_ago"] is None else f"{duration(run['seen_s_ago'])} ago"
+
+
+def oldest_lines(oldest: list[OldCell], overdue: int) -> list[str]:
+    """The three oldest, or as many overdue ones as are known by name."""
+    shown = oldest[: max(3, overdue)]
+    lines = [
+        printable(f"{cell['name']} on {cell['node']}: {duration(cell['age_s'])}")
+        + (f", overdue (usual: {duration(cell['usual_s'] or 0)})" if cell["slow"] else "")
+        for cell in shown
+    ]
+    more = overdue - len(shown)
+    return [*lines, f"and {more:,} more overdue: see cells --running"] if more > 0 else lines
+
+
+def some_names(names: list[str]) -> str:
+    return printable(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def tally(run: dict[str, Any]) -> str:
@@ -42,10 +72,10 @@ def tally(run: dict[str, Any]) -> str:
     return f"{run['run']}: {', '.join(parts)}."
 
 
-def headline(counts: Counts, seconds_left: float | None) -> str:
+def headline(counts: Counts, seconds_left: float | None, overdue: int = 0) -> str:
     parts = [f"{counts.ok + counts.failed:,}/{counts.total:,} done"]
     parts += [f"{counts.failed:,} failed"] if counts.failed else []
-    parts.append(f"{counts.running:,} running")
+    parts.append(f"{counts.running:,} running" + (f" ({overdue:,} overdue)" if overdue else ""))
     if seconds_left is not None and counts.queued + counts.running:
-        parts.append(f"ETA {duration(seconds_left)}")
+        parts.append(f"ETA {duration(seconds_left)}" + (" for the others" if overdue else ""))
     return ", ".join(parts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from ..errors import Say
 from ..inventory.inventory import Inventory
@@ -16,6 +17,26 @@ class Counts:
     failed: int = 0
     running: int = 0
     queued: int = 0
+
+
+class OldCell(TypedDict):
+    name: str
+    node: str
+    age_s: float
+    usual_s: float | None
+    """How long its like take there."""
+    slow: bool
+
+
+@dataclass
+class Outlook:
+    seconds_left: float | None = None
+    """Until all cells but the overdue ones have ended."""
+    oldest: list[OldCell] = field(default_factory=list)
+    """A few running cells: the overdue ones first, then by age."""
+    overdue: int = 0
+    seen_s_ago: float | None = None
+    """If no node was asked, the age of what is known of the running cells."""
 
 
 @dataclass
@@ -44,6 +65,10 @@ class RunHandle:
     def counts(self) -> Counts:
         """From the run's folder and from the probes so far. Contacts no node."""
         return Counts(**self.run.info.get("counts", {}))
+
+    def outlook(self) -> Outlook:
+        """From the same as `counts`."""
+        return Outlook()
 
     def collect(self) -> dict[str, str]:
         return {}

@@ -2,17 +2,26 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterator
 
+from ..common.logs import Metrics, read_metrics
 from ..common.trees import plain_size, read_plain
 from ..errors import FleetError, InputError, RunBusyError, Say, suggest
 from ..inventory.inventory import Inventory
 from ..protocol.sweep.delivery import LOG_NAME
+from ..protocol.sweep.status import AttemptView
 from ..runs.folder import RunFolder
-from ..runs.handle import Cleaned, Counts, RunHandle
+from ..runs.handle import Cleaned, Counts, Outlook, RunHandle
+from ..runs.last_seen import read_last_seen, write_last_seen
 from ..transport.agent_client import AgentClient
+from ..transport.group import failures as failures_of
+from ..transport.sessions import node_failures, visit_once
+from . import live
 from .control import publish_run
 from .engines.base import make_engine
+from .listing import Listing
+from .outlook import outlook_of, timing_of
 from .power_cut import check_after_restart, make_durable
 from .results import finished_cells
 from .store import Store
@@ -29,12 +38,100 @@ class SweepHandle(RunHandle):
         self.store = Store(run)
         self._engine = make_engine(inventory, self.store.header["engine"], say)
         self._collected: Counts | None = None
+        self._has_asked = False
 
     def probe(self, agent: AgentClient) -> None:
         self._engine.probe_node(self.store, agent)
 
     def probe_scheduler(self) -> None:
+        """It is the last probe, so it notes what all of them have found."""
         self._engine.probe_scheduler(self.store)
+        self._has_asked = True
+        if self.store.header["engine"]["name"] != "dask":
+            silent = self._last_seen_on_silent_nodes()
+            attempts = [view.copy() for view in self._running()] + silent
+            write_last_seen(self.run, self.store.round, self._running_count() + len(silent), attempts)
+
+    def _running(self) -> list[AttemptView]:
+        if self.store.header["engine"]["name"] == "dask":
+            return live.running_on_dask(self.store)
+        # A task that Slurm has killed leaves its last attempt without an end.
+        probes = self._engine.probes.values() if self._running_count() else ()
+        return [view for probe in probes for view in probe["attempts"]]
+
+    def _running_count(self) -> int:
+        return self._engine.running + sum(probe["running"] for probe in self._engine.probes.values())
+
+    def _uncollected(self) -> list[AttemptView]:
+        views = (view for probe in self._engine.probes.values() for view in probe["uncollected"])
+        return [view for view in views if view["status"] == "ok" or view["round"] >= self.store.round]
+
+    def _last_seen_on_silent_nodes(self) -> list[AttemptView]:
+        seen, answered = read_last_seen(self.run, self.store.round), self._engine.probes
+        engine = self.store.header["engine"]["name"]
+        if not seen or engine == "dask":
+            return []
+        busy = {node.alias for node in live.busy_nodes(self.store, self.inventory)} - answered.keys()
+        return [
+            view for view in seen["attempts"] if (view["node"] in busy if engine == "ssh" else not answered)
+        ]
+
+    def _remembered(self) -> tuple[int, float | None]:
+        """How many cells were last seen running, and how long ago."""
+        seen = read_last_seen(self.run, self.store.round)
+        if not seen or (self.store.header["engine"]["name"] == "dask" and not self.run.has_controller):
+            return 0, None
+        ended = sum(not self.store.is_open(view["cell"]) for view in seen["attempts"])
+        return max(0, seen["running"] - ended), max(0, round(time.time() - seen["at"], 1))
+
+    def outlook(self) -> Outlook:
+        if not self._has_asked:
+            return Outlook(seen_s_ago=None if self._collected else self._remembered()[1])
+        if not (running := self._running()):
+            return Outlook()
+        store = self.store
+        timing = timing_of(store, self.inventory, self._uncollected())
+        endings = (ending for probe in self._engine.probes.values() for ending in probe["ended"])
+        ended = {cell for cell, round, status in endings if status == "ok" or round >= store.round}
+        left = set(store.open_cells()) - ended
+        return outlook_of(
+            store, timing, [view for view in running if view["cell"] in left], timing.backlog(left)
+        )
+
+    def listing(self) -> tuple[Listing, dict[str, str]]:
+        """Asks the nodes, and collects nothing. Also returns why nodes did not answer."""
+        errors: dict[str, str] = {}
+        running: list[AttemptView] = []
+        if not self.run.finished:
+            self._engine.wants_details = True
+            nodes = live.busy_nodes(self.store, self.inventory)
+            errors = failures_of(visit_once(nodes, self.inventory.ssh, self.probe))
+            self.probe_scheduler()
+            running = self._running() + self._last_seen_on_silent_nodes()
+        uncollected = self._uncollected()
+        timing = timing_of(self.store, self.inventory, uncollected)
+        return Listing(self.store, timing, running, uncollected), errors
+
+    def metrics(self, name: str) -> list[Metrics]:
+        number = self._number_of(name)
+        if not self.run.finished and self.store.is_open(number):
+            listing, errors = self.listing()
+            view = listing.views.get(number)
+            if view and "seen_at" not in view:
+                return live.fetch_metrics(self.store, self.inventory, self.say, view)
+            if errors and self.store.is_open(number):
+                raise node_failures(errors)
+        is_open = self.store.is_open(number) and not self.run.finished
+        return [] if is_open else read_metrics(str(self.store.cell_folder(number) / LOG_NAME))
+
+    def _number_of(self, name: str) -> int:
+        cells = self.store.cells
+        number = next((n for n, cell in enumerate(cells) if cell.name == name), None)
+        if number is None:
+            raise InputError(
+                f"--cell: the run has no cell '{name}'. {suggest(name, [c.name for c in cells[:5000]])}"
+            )
+        return number
 
     def counts(self) -> Counts:
         if self.run.finished and "counts" in self.run.info:
@@ -47,7 +144,7 @@ class SweepHandle(RunHandle):
             )
         probes = self._engine.probes.values()
         uncollected = [ending for probe in probes for ending in probe["ended"]]
-        running = self._engine.running + sum(probe["running"] for probe in probes)
+        running = self._running_count() if self._has_asked else self._remembered()[0]
         return self.store.counts(uncollected, running)
 
     def collect(self) -> dict[str, str]:
@@ -91,6 +188,8 @@ class SweepHandle(RunHandle):
             self.store = Store(self.run)
             failures = self._engine.collect(self.store) | (earlier or {})
             self._collected = publish_run(self.store, failures)
+            if not failures and not self.run.finished:
+                write_last_seen(self.run, self.store.round, self._engine.running, [])
         return failures
 
     def stop(self) -> dict[str, str]:

@@ -7,22 +7,34 @@ import glob
 import json
 import os
 import re
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
 from ...common.files import list_folder, remove_tree, whole_lines
+from ...common.logs import error_line, last_line, latest_metrics, log_tail
 from ...common.trees import plain_size, read_plain, shown_name
 from ...protocol.request import handles
 from ...protocol.sweep.delivery import KnownOutputs
-from ...protocol.sweep.journal import Cursor, End, Start
-from ...protocol.sweep.status import CellEnding, Clean, FollowLogs, GetProgress, LogFrame, RunProgress
+from ...protocol.sweep.journal import AttemptRecord, Cursor, End, Start
+from ...protocol.sweep.status import (
+    AttemptView,
+    CellEnding,
+    Clean,
+    FollowLogs,
+    GetProgress,
+    LogFrame,
+    RunProgress,
+)
 from ..deploy.snapshot import finished_copies, strays_of
-from ..reservations import Entry, Reservations
 from ..session import Session
 from .delivery import changed_outputs, checked_offset, has_contents
 from .journal import FILE_NAME, attempt_path
+from .running import in_run, pools_of
 
+_ENOUGH_FOR_AN_ETA = 1000
+_MOST_LOGS = 20_000
 _EVENTS = (b'["start",', b'["end",')
 
 
@@ -44,21 +56,53 @@ def attempt_events(folder: str, cursor: Cursor | int | None) -> Iterator[tuple[S
                     yield json.loads(line), at
 
 
-def _pools_of(session: Session, run_folder: str) -> list[Entry]:
-    return [entry for entry in Reservations(session.alias).reap() if entry.get("folder") == run_folder]
-
-
 @handles(GetProgress)
-def progress(session: Session, folder: str, cursors: dict[str, Cursor]) -> RunProgress:
+def progress(session: Session, folder: str, cursors: dict[str, Cursor], details: bool) -> RunProgress:
     run_folder = os.path.join(session.state, folder)
-    running = sum(len(pool["held"]) for pool in _pools_of(session, run_folder))
-    ended: list[CellEnding] = [
-        (event[1]["cell"], event[1]["round"], event[1]["status"])
-        for name, path in journals_in(run_folder).items()
-        for event, _ in attempt_events(path, cursors.get(name))
-        if event[0] == "end" and not event[1]["again"]
-    ]
-    return {"running": running, "ended": ended}
+    pools = pools_of(session, run_folder)
+    attempts = in_run(session, run_folder, pools, details)
+    ended: list[CellEnding] = []
+    uncollected: deque[AttemptView] = deque(maxlen=None if details else _ENOUGH_FOR_AN_ETA)
+    logs_read: Counter[bool] = Counter()
+    for name, path in journals_in(run_folder).items():
+        below_state = os.path.relpath(path, session.state)
+        for event, _ in attempt_events(path, cursors.get(name)):
+            if event[0] == "end" and not (record := event[1])["again"]:
+                ended.append((record["cell"], record["round"], record["status"]))
+                uncollected.append(view := _ended_view(record, session.alias))
+                if details:
+                    view["log"] = attempt_path(below_state, record["id"]) + ".log"
+                    logs_read[record["status"] == "ok"] += 1
+                    is_read = logs_read[record["status"] == "ok"] <= _MOST_LOGS
+                    _describe(view, record, os.path.join(session.state, view["log"]) if is_read else None)
+    running = sum(len(pool["held"]) for pool in pools)
+    return {"running": running, "ended": ended, "attempts": attempts, "uncollected": list(uncollected)}
+
+
+def _ended_view(record: AttemptRecord, alias: str) -> AttemptView:
+    return {
+        "cell": record["cell"],
+        "node": record.get("node", alias),
+        "age_s": record.get("wall_s", 0),
+        "id": record["id"],
+        "status": record["status"],
+        "round": record["round"],
+    }
+
+
+def _describe(view: AttemptView, record: AttemptRecord, log: str | None) -> None:
+    tail = record.get("last_line", "").encode()
+    if log and not (record["status"] == "ok" and tail.startswith(b"{")):
+        tail = log_tail(log)
+    view["last_line"], view["metrics"] = last_line(tail), latest_metrics(tail)
+    if "max_rss_mb" in record:
+        view["memory_mb"] = record["max_rss_mb"]
+    if record["status"] != "ok":
+        view["error_line"] = error_line(tail) if log else "its log was not read; collect it first"
+        if "exit_code" in record:
+            view["exit_code"] = record["exit_code"]
+        if "note" in record:
+            view["note"] = record["note"]
 
 
 class _FollowedLog:
@@ -77,7 +121,7 @@ def follow(session: Session, folder: str, cell: int | None, most: int | None) ->
             session.wire.send(frame, flush=False)
 
     run_folder = os.path.join(session.state, folder)
-    goes_on = bool(_pools_of(session, run_folder))
+    goes_on = bool(pools_of(session, run_folder))
     is_first = "follow" not in session.kept
     offsets: dict[str, int]
     logs: dict[str, _FollowedLog]
@@ -115,7 +159,7 @@ def clean(
     dry_run: bool,
 ) -> int:
     run_folder = os.path.join(session.state, folder)
-    if _pools_of(session, run_folder):
+    if pools_of(session, run_folder):
         raise RefusedError("the run is still going there. Stop it first.")
     if not force:
         _refuse_to_lose(run_folder, cursors, outputs)

@@ -9,8 +9,8 @@ from typing import Any
 from ...deploy.sync import Sync
 from ...errors import Say
 from ...inventory.inventory import Inventory
-from ...protocol.sweep.status import RunProgress
-from ...runs.handle import Cleaned
+from ...protocol.sweep.status import AttemptView, RunProgress
+from ...runs.handle import Cleaned, OldCell
 from ...transport.agent_client import AgentClient
 from ..files import SweepFile
 from ..store import Store
@@ -37,6 +37,12 @@ class Progress:
     running: int
     seconds_left: float | None = None
     nodes: list[NodeProgress] = field(default_factory=list)
+    attempts: list[AttemptView] = field(default_factory=list)
+    """Those that run. The rest is worked out from them, outside the engine."""
+    oldest: list[OldCell] = field(default_factory=list)
+    overdue: int = 0
+    starting: int = 0
+    """Cells that idle nodes have been given, and start at once."""
 
 
 Tick = Callable[[Progress], None]
@@ -58,6 +64,8 @@ class Engine(ABC):
         self.running = 0
         self.probes: dict[str, RunProgress] = {}
         """What the probes have found, by node."""
+        self.wants_details = False
+        """Whether probes also ask for memory, GPUs and last lines."""
 
     @abstractmethod
     def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:

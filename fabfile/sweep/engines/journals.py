@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from ...errors import NodeError
-from ...protocol.sweep.status import Clean, FollowLogs, GetProgress, LogFrame
+from ...protocol.sweep.running import GetRunning
+from ...protocol.sweep.status import AttemptView, Clean, FollowLogs, GetProgress, LogFrame
 from ...transport.agent_client import AgentClient
 from ..outputs import Outputs
 from ..store import Store
@@ -15,8 +16,14 @@ _FOLLOW_PAUSE = 0.3
 
 
 def probe(engine: Engine, store: Store, agent: AgentClient, source: str) -> None:
-    request = GetProgress(folder=store.remote_folder(source), cursors=store.cursors.get(source, {}))
-    engine.probes[source] = agent.call(request)
+    folder, cursors = store.remote_folder(source), store.cursors.get(source, {})
+    engine.probes[source] = agent.call(
+        GetProgress(folder=folder, cursors=cursors, details=engine.wants_details)
+    )
+
+
+def running(store: Store, agent: AgentClient, source: str, *, details: bool) -> list[AttemptView]:
+    return agent.call(GetRunning(folder=store.remote_folder(source), details=details))
 
 
 def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force: bool, dry_run: bool) -> int:

@@ -8,6 +8,7 @@ from ....debug import log
 from ....errors import Say
 from ....inventory.node import Node
 from ....protocol.sweep.queue import Attach, QueueOrders, QueueReport
+from ....protocol.sweep.status import AttemptView
 from ....scheduling.scheduler import Link, Outcome, Scheduler
 from ....scheduling.speed_model import SpeedModel
 from ...collector import Collector
@@ -187,4 +188,14 @@ class Coordinator:
                 shown = "syncing" if state.link is Link.UP and not state.ready else state.link.value
             load, done = state.load, self.members[alias].done
             nodes.append(NodeProgress(alias, shown, len(load.running), load.node.slots, load.count, done))
-        return Progress(sum(node.running for node in nodes), self.scheduler.seconds_left(now), nodes)
+        attempts = [
+            AttemptView(cell=cell, node=alias, age_s=now - began)
+            for alias, state in self.scheduler.nodes.items()
+            for cell, began in state.load.running.items()
+        ]
+        starting = sum(
+            min(load.count, *map(load.node.lanes, load.waiting))
+            for load in (state.load for state in self.scheduler.nodes.values() if state.ready)
+            if load.count and not load.running and not load.others
+        )
+        return Progress(len(attempts), self.scheduler.seconds_left(now), nodes, attempts, starting=starting)

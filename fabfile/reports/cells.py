@@ -1,0 +1,83 @@
+"""What `cells` prints."""
+
+from collections import Counter
+from typing import Any
+
+from ..sweep.failures import MOST_READ
+from ..sweep.listing import FAILED, CellStatus, Listing
+from .tables import some_names
+from .text import duration, plural, show_value, size, table
+
+_MOST_ROWS = 40
+_MOST_GROUPS = 10
+_MOST_METRICS = 4
+_NARROWEST_LINE = 30
+
+
+def cells_text(listing: Listing, numbers: list[int], *, every: bool, grouped: bool, width: int) -> str:
+    if not numbers:
+        return f"{listing.store.run.name}: no such cell."
+    shown = [listing.status(n) for n in listing.most_telling(numbers)[: None if every else _MOST_ROWS]]
+    blocks = [_table(shown, width)]
+    if more := len(numbers) - len(shown):
+        blocks[0] += f"\n… and {plural(more, 'more cell')}. Narrow it with --where, or add --all."
+    states = Counter(map(listing.state, numbers))
+    if grouped:
+        blocks += _failures(listing, numbers, sum(states[state] for state in FAILED))
+    counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+    return "\n\n".join([*blocks, f"{listing.store.run.name}: {counts}."])
+
+
+def _table(cells: list[CellStatus], width: int) -> str:
+    metrics = _metric_names(cells)
+    columns: list[tuple[str, list[Any]]] = [
+        ("cell", [cell.name for cell in cells]),
+        ("state", [cell.state for cell in cells]),
+        ("node", [cell.node for cell in cells]),
+        ("GPU", [",".join(cell.gpus) or None for cell in cells]),
+        ("age", [None if cell.age_s is None else duration(cell.age_s) for cell in cells]),
+        ("note", [_note(cell) for cell in cells]),
+        ("memory", [cell.memory_mb and size(cell.memory_mb * 1e6) for cell in cells]),
+        *((name, [_number(cell.metrics.get(name)) for cell in cells]) for name in metrics),
+    ]
+    columns = [column for column in columns if any(value is not None for value in column[1])]
+    used = sum(
+        max(len(name) + 2, *(len(show_value(each)) for each in values)) + 2 for name, values in columns
+    )
+    lines = [_cut(show_value(cell.last_line), max(_NARROWEST_LINE, width - used)) for cell in cells]
+    columns += [("last line", lines)] if any(lines) else []
+    return table([name for name, _ in columns], zip(*(values for _, values in columns), strict=True))
+
+
+def _number(value: Any) -> Any:
+    return value if type(value) in (int, float) else None
+
+
+def _metric_names(cells: list[CellStatus]) -> list[str]:
+    """Those of running cells come first, since they are listed first."""
+    names = {key: None for cell in cells for key, value in cell.metrics.items() if _number(value) is not None}
+    return list(names)[:_MOST_METRICS]
+
+
+def _note(cell: CellStatus) -> str | None:
+    if cell.seen_s_ago is not None:
+        return f"as of {duration(cell.seen_s_ago)} ago"
+    word = "overdue" if cell.state == "running" else "slow"
+    return f"{word} (usual: {duration(cell.usual_s or 0)})" if cell.slow else None
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def _failures(listing: Listing, numbers: list[int], count: int) -> list[str]:
+    groups, cells = listing.failures(numbers), listing.store.cells
+    lines = [
+        f"{len(group.cells):,} × {show_value(group.message)}\n  {some_names([cells[n].name for n in group.cells])}"
+        for group in groups[:_MOST_GROUPS]
+    ]
+    if len(groups) > _MOST_GROUPS:
+        lines.append(f"… and {plural(len(groups) - _MOST_GROUPS, 'other message')}. --json has them all.")
+    if count > MOST_READ:
+        lines.append(f"Only the first {MOST_READ:,} failures are grouped.")
+    return ["\n".join(lines)] if lines else []

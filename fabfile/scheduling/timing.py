@@ -1,0 +1,146 @@
+"""How long cells usually take, which of them are far slower than their like, and when a sweep will end.
+
+It does no I/O. A cell's rate is its wall time for each unit of cost, on a node of speed 1.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any, NamedTuple, Protocol
+
+from .cells import Needs
+from .speed_model import SpeedModel
+
+_FEWEST = 3
+"""So many cells of a file must have finished before one is called slow."""
+_MOST_SAMPLES = 1000
+_SLOW_FACTOR = 3
+_UNTRIED_FACTOR = 10
+_SLOW_SECONDS = 5
+_LONGEST_START = 30
+
+
+class TimedCell(Protocol):
+    config: str
+    cost: float
+    needs: Needs
+    params: dict[str, Any]
+
+
+class Sample(NamedTuple):
+    """A cell with its node, and its wall time or its age."""
+
+    cell: int
+    node: str
+    seconds: float
+
+
+class _FileModel:
+    """The median rate, raised for each parameter value whose cells take longer than the others.
+
+    That is what tells a big cell from a hung one where there is no cost formula, or a poor one.
+    """
+
+    def __init__(self, rates: list[tuple[TimedCell, float]], walls: list[float], has_formula: bool) -> None:
+        self.mean = sum(cell.cost * rate for cell, rate in rates) / sum(cell.cost for cell, _ in rates)
+        self.count = len(rates)
+        self.shortest = min(_LONGEST_START, *walls)
+        self._has_formula = has_formula
+        self._median = median(rate for _, rate in rates)
+        self._highest = max(rate for _, rate in rates)
+        groups: dict[str, dict[str, list[float]]] = {}
+        for cell, rate in rates:
+            for key, value in cell.params.items():
+                groups.setdefault(key, {}).setdefault(repr(value), []).append(rate)
+        # A parameter whose values hardly repeat, such as a drawn one, says nothing about likeness.
+        self._factors = {
+            key: {value: max(1, median(own) / self._median) for value, own in by_value.items()}
+            for key, by_value in groups.items()
+            if 2 * len(by_value) <= len(rates)
+        }
+        misses = sorted(rate / self.usual(cell) for cell, rate in rates)
+        self._margin = max(_SLOW_FACTOR, 2 * misses[int(0.9 * (len(misses) - 1))])
+
+    def _factors_of(self, cell: TimedCell) -> list[float | None]:
+        return [known.get(repr(cell.params.get(key))) for key, known in self._factors.items()]
+
+    def usual(self, cell: TimedCell) -> float:
+        return min(self._highest, self._median * math.prod(filter(None, self._factors_of(cell))))
+
+    def limit(self, cell: TimedCell) -> float:
+        limit = self._margin * self.usual(cell)
+        if not self._has_formula and None in self._factors_of(cell):
+            return max(limit, _UNTRIED_FACTOR * self._highest)
+        return limit
+
+
+class Timing:
+    def __init__(
+        self, cells: Sequence[TimedCell], ok: Iterable[Sample], speeds: SpeedModel, priced: set[str]
+    ) -> None:
+        """`ok` are the cells that have passed, and `priced` the files with a cost formula. It teaches `speeds`."""
+        self._cells = cells
+        self._speeds = speeds
+        by_file: dict[str, list[Sample]] = {}
+        for sample in ok:
+            if sample.seconds > 0 and cells[sample.cell].cost > 0:
+                by_file.setdefault(cells[sample.cell].config, []).append(sample)
+        for config, samples in by_file.items():
+            if len(samples) > _MOST_SAMPLES:
+                samples[:] = random.Random(0).sample(samples, _MOST_SAMPLES)
+            # A node's speed comes from sums, which one hung cell would decide.
+            rates = sorted(wall / cells[number].cost for number, _, wall in samples)
+            cap = _SLOW_FACTOR * rates[int(0.9 * (len(rates) - 1))]
+            for number, node, wall in samples:
+                cost = cells[number].cost
+                speeds.add(node, config, cost, min(wall, cap * cost), config in priced)
+        speeds.refit()
+        self._files = {
+            config: _FileModel(
+                [(cells[n], wall * speeds.speed(node) / cells[n].cost) for n, node, wall in samples],
+                [sample.seconds for sample in samples],
+                config in priced,
+            )
+            for config, samples in by_file.items()
+        }
+
+    def usual(self, number: int, node: str) -> float | None:
+        """The seconds that cells like this one take on that node. None until one of its file has passed."""
+        cell = self._cells[number]
+        if not (model := self._files.get(cell.config)):
+            return None
+        return max(model.shortest, model.usual(cell) * cell.cost / self._speeds.speed(node))
+
+    def is_slow(self, number: int, node: str, seconds: float) -> bool:
+        cell = self._cells[number]
+        model = self._files.get(cell.config)
+        if seconds < _SLOW_SECONDS or not model or model.count < _FEWEST:
+            return False
+        limit = model.limit(cell) * cell.cost / self._speeds.speed(node)
+        usual = self.usual(number, node) or 0
+        return seconds > max(limit, _SLOW_FACTOR * model.shortest, usual + _SLOW_SECONDS)
+
+    def backlog(self, numbers: Iterable[int]) -> float:
+        """The slot-seconds that these cells need at speed 1."""
+        rates = {config: model.mean for config, model in self._files.items()}
+        other = self._speeds.seconds_per_cost or 0
+        cells = (self._cells[number] for number in numbers)
+        return sum(cell.cost * cell.needs.slots * rates.get(cell.config, other) for cell in cells)
+
+    def seconds_left(self, running: Iterable[Sample], backlog: float) -> float | None:
+        """Until all but the slow cells have ended, on the slots that work now. `backlog` is that of the queue."""
+        if (scale := self._speeds.seconds_per_cost) is None:
+            return None
+        power = longest = 0.0
+        for number, node, age in running:
+            if not self.is_slow(number, node, age):
+                cell, speed = self._cells[number], self._speeds.speed(node)
+                usual = self.usual(number, node) or scale * cell.cost / speed
+                left = max(usual - age, 0.1 * age)
+                longest = max(longest, left)
+                power += cell.needs.slots * speed
+                backlog += left * cell.needs.slots * speed
+        return max(longest, backlog / power) if power else None

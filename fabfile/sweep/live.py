@@ -1,0 +1,67 @@
+"""Asks a sweep's nodes, or Slurm or Dask, what runs now. It takes no lock, so it works beside a controller."""
+
+from ..common import logs
+from ..errors import NodeError, Say
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..protocol.sweep.running import ReadLog, ReadMetrics
+from ..protocol.sweep.status import AttemptView
+from ..runs.last_seen import read_last_seen
+from ..transport.agent_client import AgentClient
+from ..transport.sessions import SessionPool
+from .engines import journals
+from .engines.base import make_engine
+from .store import Store
+
+_SLURM = "slurm"
+
+
+def busy_nodes(store: Store, inventory: Inventory) -> list[Node]:
+    """The nodes that may have cells of the run. Under Slurm and Dask there are none to ask."""
+    if store.run.finished or store.header["engine"]["name"] != "ssh":
+        return []
+    return [node for node in store.run.nodes(inventory) if node.alias in store.run.info.get("unsettled", ())]
+
+
+def running_on(store: Store, agent: AgentClient, *, details: bool = True) -> list[AttemptView]:
+    """Under Slurm, `agent` is that of the machine that submits. It reads only the store's header."""
+    source = _SLURM if store.header["engine"]["name"] == _SLURM else agent.node.alias
+    return journals.running(store, agent, source, details=details)
+
+
+def running_on_dask(store: Store) -> list[AttemptView]:
+    """As the attached controller saw it a moment ago. Without one, nothing runs."""
+    seen = read_last_seen(store.run, store.round) if store.run.has_controller else None
+    views = seen["attempts"] if seen else []
+    for view in views:
+        del view["seen_at"]
+    return views
+
+
+def read_log(agent: AgentClient, view: AttemptView, start: int, most: int) -> tuple[int, bytes]:
+    """Where the piece begins, and the piece: what follows `start`, or the last `most` bytes if that is more."""
+    offset, text = agent.call(ReadLog(log=view["log"], start=start, most=most))
+    return offset, text.encode("latin-1")
+
+
+def metrics_on(agent: AgentClient, view: AttemptView) -> list[logs.Metrics]:
+    return agent.call(ReadMetrics(log=view["log"]))
+
+
+def fetch_metrics(store: Store, inventory: Inventory, say: Say, view: AttemptView) -> list[logs.Metrics]:
+    """Of an attempt that has not been collected. Dask's workers show only the end of a log."""
+    settings = store.header["engine"]
+    if settings["name"] == "ssh":
+        nodes = [node for node in store.run.nodes(inventory) if node.alias == view["node"]]
+        with SessionPool(nodes, inventory.ssh) as sessions:
+            try:
+                return sessions.use(view["node"], lambda agent: metrics_on(agent, view))
+            except NodeError as error:
+                raise type(error)(f"{view['node']}: {error}") from None
+    if settings["name"] == _SLURM:
+        from .engines.slurm import SlurmEngine
+
+        with SlurmEngine(inventory, settings, say)._connect() as slurm:
+            return metrics_on(slurm.agent, view)
+    pieces = make_engine(inventory, settings, say).live_logs(store, view["cell"], None, False)
+    return logs.metrics_in(b"".join(data for _, attempt, data in pieces if attempt == view["id"]))
