@@ -62,7 +62,10 @@ class _FileModel:
             if 2 * len(by_value) <= len(rates)
         }
         misses = sorted(rate / self.usual(cell) for cell, rate in rates)
-        self._margin = max(_SLOW_FACTOR, 2 * misses[int(0.9 * (len(misses) - 1))])
+        # Wide scatter widens the margin, and so does a tenth of cells that are long. Three outliers never do.
+        last = len(misses) - 1
+        scatter, tail = misses[last * 3 // 4] ** 3, misses[max(0, min(last * 9 // 10, last - 3))]
+        self._margin = max(_SLOW_FACTOR, 2 * scatter, 2 * tail)
 
     def _factors_of(self, cell: TimedCell) -> list[float | None]:
         return [known.get(repr(cell.params.get(key))) for key, known in self._factors.items()]
