@@ -1,14 +1,14 @@
 """Asks a sweep's nodes, or Slurm or Dask, what runs now. It takes no lock, so it works beside a controller."""
 
 from ..common import logs
-from ..errors import NodeError, Say
+from ..errors import Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.sweep.running import ReadLog, ReadMetrics
 from ..protocol.sweep.status import AttemptView
 from ..runs.last_seen import read_last_seen
 from ..transport.agent_client import AgentClient
-from ..transport.sessions import SessionPool
+from ..transport.sessions import node_failures
 from .engines import journals
 from .engines.base import make_engine
 from .store import Store
@@ -50,18 +50,13 @@ def metrics_on(agent: AgentClient, view: AttemptView) -> list[logs.Metrics]:
 
 def fetch_metrics(store: Store, inventory: Inventory, say: Say, view: AttemptView) -> list[logs.Metrics]:
     """Of an attempt that has not been collected. Dask's workers show only the end of a log."""
-    settings = store.header["engine"]
-    if settings["name"] == "ssh":
-        nodes = [node for node in store.run.nodes(inventory) if node.alias == view["node"]]
-        with SessionPool(nodes, inventory.ssh) as sessions:
-            try:
-                return sessions.use(view["node"], lambda agent: metrics_on(agent, view))
-            except NodeError as error:
-                raise type(error)(f"{view['node']}: {error}") from None
-    if settings["name"] == _SLURM:
-        from .engines.slurm import SlurmEngine
-
-        with SlurmEngine(inventory, settings, say)._connect() as slurm:
-            return metrics_on(slurm.agent, view)
-    pieces = make_engine(inventory, settings, say).live_logs(store, view["cell"], None, False)
-    return logs.metrics_in(b"".join(data for _, attempt, data in pieces if attempt == view["id"]))
+    name = store.header["engine"]["name"]
+    engine = make_engine(inventory, store.header["engine"], say)
+    if name == "dask":
+        pieces = engine.live_logs(store, view["cell"], None, False)
+        return logs.metrics_in(b"".join(data for _, attempt, data in pieces if attempt == view["id"]))
+    lines: list[logs.Metrics] = []
+    source = _SLURM if name == _SLURM else view["node"]
+    if errors := engine.visit(store, source, lambda agent: lines.extend(metrics_on(agent, view))):
+        raise node_failures(errors)
+    return lines
