@@ -124,15 +124,6 @@ class SweepHandle(RunHandle):
         is_open = self.store.is_open(number) and not self.run.finished
         return [] if is_open else read_metrics(str(self.store.cell_folder(number) / LOG_NAME))
 
-    def _number_of(self, name: str) -> int:
-        cells = self.store.cells
-        number = next((n for n, cell in enumerate(cells) if cell.name == name), None)
-        if number is None:
-            raise InputError(
-                f"--cell: the run has no cell '{name}'. {suggest(name, [c.name for c in cells[:5000]])}"
-            )
-        return number
-
     def counts(self) -> Counts:
         if self.run.finished and "counts" in self.run.info:
             return super().counts()
