@@ -109,7 +109,7 @@ class _TerminalDisplay:
         from rich.text import Text
 
         top = Table.grid(padding=(0, 2))
-        bar = ProgressBar(max(1, counts.total), counts.ok + counts.failed, width=24)
+        bar = ProgressBar(max(1, counts.total - counts.dropped), counts.ok + counts.failed, width=24)
         top.add_row(
             bar,
             Text(headline(counts, progress.seconds_left, progress.overdue)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,11 +15,13 @@ from ..errors import InputError
 from ..reports.sweep_summary import summary
 from ..reports.text import plural
 from ..runs.folder import RunFolder
+from ..sweep.cells import Cell
 from ..sweep.control import Show, drive_sweep
 from ..sweep.engines.base import ENGINES, Engine, make_engine
 from ..sweep.outlook import Watcher
 from ..sweep.power_cut import check_after_restart
-from ..sweep.rounds import Round
+from ..sweep.rounds import Round, Subset
+from ..sweep.selection import Selection
 from ..sweep.store import Store
 from .background import Background
 from .base import Scope
@@ -49,6 +52,8 @@ class Outcome:
     goes_on: bool
     """Whether cells are left, and run without it."""
     summary: str
+    succeeded: bool
+    """Whether every cell of the round is ok or dropped."""
 
 
 @contextlib.contextmanager
@@ -107,10 +112,23 @@ def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
             f"the nodes did not keep the sweep files' names of {run.name}. Give them with --configs."
         )
     round = Round.read(engine, configs, no_sync="no-sync" in options, detach="detach" in options)
-    round.begin(store)
+    is_subset = "cell" in options or "where" in options
+    round.begin(
+        store, functools.partial(_subset, scope, store, Selection.read(options)) if is_subset else None
+    )
     if given := _mappings(round):
         run.update(**given)
     return round
+
+
+def _subset(scope: Scope, store: Store, selection: Selection, cells: list[Cell]) -> Subset:
+    """It collects first, so that conditions see the cells' present states."""
+    engine = make_engine(scope.inventory, store.header["engine"], scope.say)
+    if not store.run.finished:
+        for alias, failure in engine.collect(store).items():
+            scope.say(f"{alias}: {failure}")
+    chosen = selection.pick(store, cells, lambda: engine.running_nodes(store) if engine.has_work else {})
+    return Subset(chosen, store.open_cells() if engine.has_work and not store.is_stopped else [])
 
 
 def _mappings(round: Round) -> dict[str, Any]:
@@ -181,5 +199,9 @@ def _drive(begun: Begun, show: Show, *, detach: bool, owns: bool) -> Outcome:
     status = RunStatus(
         folder.name, "sweep", state_of(folder, counts), **asdict(counts), node_errors=ending.failures
     )
-    goes_on = bool(counts.queued) and not stopped and (ending.interrupted or (detach and engine.took_all))
-    return Outcome(status, ending.interrupted, goes_on, "" if goes_on else summary(store, counts))
+    goes_on = not (folder.finished or stopped) and (ending.interrupted or (detach and engine.took_all))
+    succeeded = counts.ok + counts.dropped == counts.total
+    if "only" in store.header:
+        chosen = (number for number in store.header["only"] if not store.cells[number].retired)
+        succeeded = all(store.state_of(number) in ("ok", "dropped") for number in chosen)
+    return Outcome(status, ending.interrupted, goes_on, "" if goes_on else summary(store, counts), succeeded)

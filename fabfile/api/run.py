@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run = run
+
+
+def _choice(task: str, cell: Names | None, where: str | None) -> Options:
+    """An empty choice is refused, since it would otherwise mean the whole run."""
+    for flag, given in (("cell", cell), ("where", where)):
+        if given is not None and not given:
+            raise InputError(f"--{flag} is empty, so nothing was done")
+    return Options(task, cell=cell, where=where)
 
 
 class Run:
@@ -139,6 +147,8 @@ class Run:
         self,
         configs: Config | Sequence[Config] | None = None,
         *,
+        cell: Names | None = None,
+        where: str | None = None,
         engine: str | None = None,
         scheduler: str | None = None,
         login: str | None = None,
@@ -147,7 +157,10 @@ class Run:
         wait: bool = False,
         progress: bool | None = None,
     ) -> Run:
-        """Runs every cell that is not ok, with today's files, code and nodes. It returns as `scatter` does."""
+        """Runs every cell that is not ok, with today's files, code and nodes. It returns as `scatter` does.
+
+        `cell` and `where` choose some of them, and are the only way to run dropped cells again.
+        """
         from .rounds import later_round, start
 
         folder = self._require("resume", "sweep")
@@ -160,6 +173,7 @@ class Run:
             no_sync=no_sync,
             detach=detach,
         )
+        options.update(_choice("resume", cell, where))
         self.detach()
         with later_round(self._scope, folder, options) as begun:
             folder.make_latest()
@@ -178,8 +192,21 @@ class Run:
         return status_of(sweep, sweep.collect_cell(name))
 
     @public
-    def stop(self) -> RunStatus:
-        """Ends the run's processes on every node, and keeps what has finished."""
+    def stop(self, cell: Names | None = None, where: str | None = None) -> RunStatus:
+        """Ends the run's processes on every node, and keeps what has finished.
+
+        With `cell` or `where` it drops only those cells of a sweep, running or not, and the rest go on.
+        """
+        if choice := _choice("stop", cell, where):
+            from ..sweep.handle import SweepHandle
+            from ..sweep.selection import Selection
+
+            sweep = SweepHandle(
+                self._require("stop --cell or --where", "sweep"), self._scope.inventory, self._scope.say
+            )
+            failures = sweep.drop(Selection.read(choice))
+            status = probed_status(sweep) if sweep.run.has_controller else status_of(sweep)
+            return replace(status, node_errors=failures)
         handle = self._handle()
         return status_of(handle, handle.stop())
 

@@ -29,6 +29,7 @@ class RunStatus:
     overdue: int = 0
     seen_s_ago: float | None = None
     """If no node was asked, the age of what is known of the running cells."""
+    dropped: int = 0
 
 
 def state_of(folder: RunFolder, counts: Counts) -> str:

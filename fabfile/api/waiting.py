@@ -61,5 +61,5 @@ def _follow(scope: Scope, path: Path, show: Show) -> RunStatus:
 
 
 def _as_progress(status: RunStatus) -> tuple[Counts, Progress]:
-    counts = Counts(status.total, status.ok, status.failed, status.running, status.queued)
+    counts = Counts(status.total, status.ok, status.failed, status.running, status.queued, status.dropped)
     return counts, Progress(status.running, status.seconds_left, oldest=status.oldest, overdue=status.overdue)

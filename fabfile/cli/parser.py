@@ -14,10 +14,12 @@ from ..errors import InputError, suggest
 
 
 class FleetArgument(Argument):
-    def __init__(self, names: tuple[str, ...], kind: type, help: str) -> None:
+    def __init__(self, names: tuple[str, ...], kind: type, help: str, needs_value: bool = False) -> None:
         default = False if kind is bool else None
         attr_name = attribute(names[0]) if "-" in names[0] else None
         super().__init__(names=names, kind=kind, help=help, default=default, attr_name=attr_name)
+        if needs_value:
+            self.raw_value = None  # otherwise Invoke takes a bare list flag for one that was not given
 
 
 def attribute(flag_name: str) -> str:

@@ -35,11 +35,18 @@ def collect(flags: Flags) -> int:
     return _report(flags, run, run.collect(flags.get("cell")))
 
 
-@task(INVENTORY, RUN, JSON)
+@task(
+    Flag("cell", "Drop only these cells of a sweep, and leave the rest.", list, needs_value=True),
+    Flag("where", "Drop only the cells that meet a condition, such as 'n > 100'."),
+    INVENTORY,
+    RUN,
+    JSON,
+)
 def stop(flags: Flags) -> int:
     """End a run's processes on every node, and keep what has finished."""
-    run = flags.existing_run(ask=True)
-    return _report(flags, run, run.stop(), "Stopped. ")
+    choice = flags.arguments(without=["run"])
+    run = flags.existing_run(ask=True, kinds=["sweep"] if choice else ())
+    return _report(flags, run, run.stop(**choice), "" if choice else "Stopped. ")
 
 
 @task(

@@ -62,6 +62,8 @@ def watch(flags: Flags) -> int:
 
 @task(
     Flag("configs", "Other sweep files than the run's own.", list),
+    Flag("cell", "Only these cells, even if they were dropped.", list, needs_value=True),
+    Flag("where", "Only the cells that meet a condition, even if they were dropped."),
     _DETACH,
     *_ENGINE,
     INVENTORY,
@@ -104,6 +106,6 @@ def _report_sweep(flags: Flags, drive: Callable[[], Run]) -> int:
         flags.answer(document, f"{run.name} goes on. Attach again with: watch --run {run.name}")
     else:
         flags.answer(document, outcome.summary)
-        if status.ok < status.total:
+        if status.ok + status.dropped < status.total:
             say(f"To run what is not ok: resume --run {run.name}")
-    return INTERRUPTED if outcome.interrupted else 0 if goes_on or status.ok == status.total else 1
+    return INTERRUPTED if outcome.interrupted else 0 if goes_on or outcome.succeeded else 1

@@ -32,6 +32,8 @@ class Flag(NamedTuple):
     kind: type = str
     """`str` takes a value, `bool` none, and `list` several, in a row or by repeating the flag."""
     also: tuple[str, ...] = ()
+    needs_value: bool = False
+    """Whether a `list` flag without any value is an error."""
 
 
 INVENTORY = Flag("inventory", "The hosts.yaml to use. Default: $FABFLEET_HOSTS, else the nearest one upward.")
@@ -64,7 +66,10 @@ class FleetTask(Task[Callable[..., Any]]):
         self._calls_to_skip = 0
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
-        return [FleetArgument((flag.name, *flag.also), flag.kind, flag.help) for flag in self._flags]
+        return [
+            FleetArgument((flag.name, *flag.also), flag.kind, flag.help, flag.needs_value)
+            for flag in self._flags
+        ]
 
     def __call__(self, *args: Any, **given: Any) -> Any:
         hosts, has_words = _command_line(sys._getframe(1))

@@ -16,7 +16,13 @@ _COLUMNS_SHOWN = 8
 
 
 def progress_bar(counts: Counts, text: str) -> str:
-    return render("notebook.html", done=counts.ok + counts.failed, total=counts.total, text=text, run=None)
+    return render(
+        "notebook.html",
+        done=counts.ok + counts.failed,
+        total=counts.total - counts.dropped,
+        text=text,
+        run=None,
+    )
 
 
 def run_card(folder: RunFolder, status: dict[str, Any]) -> str:

@@ -33,6 +33,7 @@ def _node_row(node: dict[str, Any]) -> list[Any]:
 
 def run_table(runs: list[dict[str, Any]]) -> str:
     columns = ["run", "kind", "state", *RUN_COUNTS]
+    columns += ["dropped"] if any(run.get("dropped") for run in runs) else []
     extras = {
         "ETA": [run["seconds_left"] and duration(run["seconds_left"]) for run in runs],
         "as of": [_as_of(run) for run in runs],
@@ -68,12 +69,14 @@ def some_names(names: list[str]) -> str:
 
 def tally(run: dict[str, Any]) -> str:
     others = {"failed": run["failed"], "running": run["running"], "not run yet": run["queued"]}
+    others["dropped"] = run.get("dropped")
     parts = [f"{run['ok']:,} of {run['total']:,} ok", *(f"{n:,} {what}" for what, n in others.items() if n)]
     return f"{run['run']}: {', '.join(parts)}."
 
 
 def headline(counts: Counts, seconds_left: float | None, overdue: int = 0) -> str:
-    parts = [f"{counts.ok + counts.failed:,}/{counts.total:,} done"]
+    parts = [f"{counts.ok + counts.failed:,}/{counts.total - counts.dropped:,} done"]
+    parts += [f"{counts.dropped:,} dropped"] if counts.dropped else []
     parts += [f"{counts.failed:,} failed"] if counts.failed else []
     parts.append(f"{counts.running:,} running" + (f" ({overdue:,} overdue)" if overdue else ""))
     if seconds_left is not None and counts.queued + counts.running:

@@ -17,6 +17,8 @@ class Counts:
     failed: int = 0
     running: int = 0
     queued: int = 0
+    dropped: int = 0
+    """Cells that were stopped by name or by a condition, and are not ok."""
 
 
 class OldCell(TypedDict):

@@ -143,12 +143,16 @@ class Scheduler:
         self._observe(alias, dict.fromkeys(self.transfers.copies[alias]), {})
         self._reconsider(alias)
 
+    def close(self, cell: int) -> None:
+        """The cell is not to run any more. Every node that has it will be told to cancel it."""
+        if owner := self.transfers.owner.get(cell):
+            self.nodes[owner].load.dequeue(cell, self.cells[cell])
+        self.unassigned.discard(cell)
+        self.transfers.close(cell)
+
     def finished(self, outcomes: Iterable[Outcome]) -> None:
         for alias, cell, ok, wall in outcomes:
-            if owner := self.transfers.owner.get(cell):
-                self.nodes[owner].load.dequeue(cell, self.cells[cell])
-            self.unassigned.discard(cell)
-            self.transfers.close(cell)
+            self.close(cell)
             config = self.cells[cell].config
             if ok:
                 self.speeds.add(alias, config, self.cells[cell].cost, wall, config in self._priced)

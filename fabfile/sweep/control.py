@@ -37,16 +37,17 @@ class _Ticker:
         self._store = store
         self._show = show
         self._counts = store.counts()
-        self._counted = self._published = store.records.end
+        self._counted = store.records.end, store.dropped.end
+        self._published = store.records.end
         self._count_at = 0.0
         self._publish_at = time.monotonic() + 3
 
     def __call__(self, progress: Progress) -> None:
         store, began = self._store, time.monotonic()
-        if began >= self._count_at and store.records.end != self._counted:
-            self._counted, self._counts = store.records.end, store.counts()
+        if began >= self._count_at and (ends := (store.records.end, store.dropped.end)) != self._counted:
+            self._counted, self._counts = ends, store.counts()
             self._count_at = began + 50 * (time.monotonic() - began)
-        left = self._counts.total - self._counts.ok - self._counts.failed
+        left = self._counts.total - self._counts.ok - self._counts.failed - self._counts.dropped
         self._counts.running = min(left, progress.running)
         self._counts.queued = left - self._counts.running
         try:
@@ -104,7 +105,9 @@ def publish_run(store: Store, failures: dict[str, str]) -> Counts:
     """Brings the result files and run.json up to date with the records."""
     run = store.run
     size = (run.state / "records.jsonl").stat().st_size if (run.state / "records.jsonl").exists() else 0
-    if run.info.get("published") == [store.round, size]:
+    store.dropped.catch_up()
+    published = [store.round, size, store.dropped.end] if store.dropped.end else [store.round, size]
+    if run.info.get("published") == published:
         counts = Counts(**run.info["counts"])
     else:
         store.save_cursors()
@@ -112,9 +115,12 @@ def publish_run(store: Store, failures: dict[str, str]) -> Counts:
         counts = store.counts()
     is_complete = store.round > 0 and not counts.queued
     is_stopped = store.is_stopped and not failures and not is_complete
+    if "only" in store.header and not is_complete and not store.open_cells():
+        is_stopped = True  # the cells that are left wait for another `resume`
     state = "stopped" if is_stopped else run.info.get("state") if not is_complete else None
-    news = {"finished": is_complete or bool(state), "state": state, "counts": asdict(counts)}
-    news["published"] = [store.round, size]
+    # Version 0.1 cannot list a run whose counts have a key that it does not know.
+    stored = {key: count for key, count in asdict(counts).items() if count or key != "dropped"}
+    news = {"finished": is_complete or bool(state), "state": state, "counts": stored, "published": published}
     if any(run.info.get(key) != value for key, value in news.items()):
         run.update(**news)
     if is_complete or is_stopped:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..common.logs import Metrics, read_metrics
 from ..common.trees import plain_size, read_plain
@@ -24,6 +25,7 @@ from .listing import Listing
 from .outlook import outlook_of, timing_of
 from .power_cut import check_after_restart, make_durable
 from .results import finished_cells
+from .selection import Selection, describe_states
 from .store import Store
 from .unfetched import fetch_rest, still_on_nodes, was_cleaned
 
@@ -130,9 +132,7 @@ class SweepHandle(RunHandle):
         if self._collected:
             left = self._collected.queued
             running = min(left, self._engine.running)
-            return Counts(
-                self._collected.total, self._collected.ok, self._collected.failed, running, left - running
-            )
+            return replace(self._collected, running=running, queued=left - running)
         probes = self._engine.probes.values()
         uncollected = [ending for probe in probes for ending in probe["ended"]]
         running = self._running_count() if self._has_asked else self._remembered()[0]
@@ -190,6 +190,23 @@ class SweepHandle(RunHandle):
         with contextlib.suppress(RunBusyError):
             failures = self._collect(30, failures)
         return failures
+
+    def drop(self, selection: Selection) -> dict[str, str]:
+        """The cells are marked first, so that an attached controller does not hand them out again."""
+        if selection.where:
+            self._refresh()
+        store = self.store
+        chosen = selection.pick(store, store.cells, lambda: self._engine.running_nodes(store))
+        numbers = [number for number in chosen if store.state_of(number) != "ok"]
+        kept = f" {len(chosen) - len(numbers):,} that are ok stay so." if len(numbers) < len(chosen) else ""
+        self.say(f"Dropping: {describe_states(store, numbers) or 'no cell'}.{kept}")
+        store.dropped.add(numbers)
+        failures = self._engine.drop(store, numbers) if numbers and not self.run.finished else {}
+        self._collected, self._engine.running = None, 0
+        try:
+            return self._collect(0, failures)
+        except RunBusyError:
+            return failures
 
     def clean(self, force: bool, dry_run: bool = False) -> Cleaned:
         total = Cleaned()

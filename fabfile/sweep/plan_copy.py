@@ -18,6 +18,7 @@ class PlanCopy:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._total = sum(not cell.retired for cell in store.cells)
+        self._dropped = sorted(store.dropped.cells)
         self._packed: list[bytes] = []
         self._packing = threading.Lock()
 
@@ -36,6 +37,7 @@ class PlanCopy:
             nodes=list(run.info["nodes"]),
             digest=hashlib.sha256(b"".join(self._packed)).hexdigest(),
             mappings=run.info.get("mappings", {}),
+            dropped=self._dropped,
         )
         agent.call(
             KeepPlan(folder=self._store.remote_folder(source), description=description), send=self._packed

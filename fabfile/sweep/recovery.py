@@ -69,10 +69,18 @@ def list_sweeps(agent: AgentClient, known: list[str]) -> list[FoundSweep]:
 def count_cells(parts: Sequence[FoundSweep]) -> Counts:
     """As far as these nodes know."""
     ok = {cell for part in parts for cell in part.stored["ok"]}
-    failed = {cell for part in parts for cell in part.stored["failed"]} - ok
+    dropped = _dropped(parts) - ok
+    failed = {cell for part in parts for cell in part.stored["failed"]} - ok - dropped
+    ended = len(ok) + len(failed) + len(dropped)
     latest = _latest(parts)
-    total = max(len(ok) + len(failed), latest["total"] if latest else 0)
-    return Counts(total, len(ok), len(failed), 0, total - len(ok) - len(failed))
+    total = max(ended, latest["total"] if latest else 0)
+    return Counts(total, len(ok), len(failed), 0, total - ended, len(dropped))
+
+
+def _dropped(parts: Sequence[FoundSweep]) -> set[int]:
+    descriptions = [own for part in parts if (own := part.stored["description"])]
+    round = max((own["round"] for own in descriptions), default=0)
+    return {cell for own in descriptions if own["round"] == round for cell in own["dropped"]}
 
 
 def _latest(parts: Sequence[FoundSweep]) -> Description | None:
@@ -112,6 +120,7 @@ def rebuild_sweep(inventory: Inventory, parts: Sequence[FoundSweep]) -> RunFolde
         for cell in cells:  # a name becomes a folder here
             cell.name = cell.name if _is_file_name(cell.name) else namer.name(cell.name)
         store.begin_round(header, cells)
+        store.dropped.add(_dropped(parts).intersection(range(len(cells))))
         run.remember_nodes(nodes.values())
         run.update(
             finished=False,

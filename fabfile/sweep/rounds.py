@@ -1,8 +1,10 @@
 """Begins a round of a sweep: the first with `scatter`, and another with each `resume`."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ..common.files import write_json
 from ..config.value import Value
@@ -14,7 +16,14 @@ from .code import StoredArchive, copy_name, describe_code, freeze
 from .engines.base import Engine
 from .expansion import too_many
 from .files import SweepFile, read_sweep_files
+from .selection import describe_states
 from .store import Store
+
+
+class Subset(NamedTuple):
+    chosen: list[int]
+    under_way: list[int]
+    """The open cells of a round that is still going. Choosing others does not end them."""
 
 
 @dataclass
@@ -33,9 +42,11 @@ class Round:
             engine, files, None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
         )
 
-    def begin(self, store: Store) -> None:
+    def begin(self, store: Store, choose: Callable[[list[Cell]], Subset] | None = None) -> None:
+        """Without `choose` it runs every cell that is neither ok nor dropped."""
         inventory, draft = self.engine.inventory, store.code_archive.with_suffix(".next")
         cells = _merge(store, self.files, self.engine.say)
+        subset = choose(cells) if choose else None
         if self.sync:
             self.sync = freeze(inventory, self.sync, _shipped(self.files), self.engine.say, draft)
         tree = self.sync.tree if self.sync else None
@@ -52,6 +63,8 @@ class Round:
             "copy": copy_name(digest, outputs, store.round + 1),
             "code": describe_code(inventory, tree, [file.path for file in self.files]),
         }
+        if subset:
+            header["only"] = sorted({*subset.chosen, *subset.under_way})
         if store.round:
             _point_out_changes(store, header, self.engine.say)
         # Removed first, so that no crash leaves one round's plan with another's code.
@@ -69,6 +82,24 @@ class Round:
             self.sync.use_archive(StoredArchive(store.code_archive))
         else:
             write_json(str(store.found_code), FoundCode(round=store.round, node=None, hashes={}))
+        if subset:
+            store.dropped.remove(subset.chosen)
+        if subset or store.dropped.cells:
+            _say_what_is_left(store, subset, self.engine.say)
+
+
+def _say_what_is_left(store: Store, subset: Subset | None, say: Say) -> None:
+    if subset and (others := sum(map(store.is_open, set(subset.under_way) - set(subset.chosen)))):
+        say(f"The run is still going, so {others:,} other cells go on too.")
+    left = [
+        number
+        for number, cell in enumerate(store.cells)
+        if not (cell.retired or store.is_open(number) or store.state_of(number) == "ok")
+    ]
+    if left:
+        has_dropped = not store.dropped.cells.isdisjoint(left)
+        hint = " Dropped cells run only when resume --cell or --where chooses them." if has_dropped else ""
+        say(f"Left as they are: {describe_states(store, left)}.{hint}")
 
 
 def _shipped(files: list[SweepFile]) -> list[str]:

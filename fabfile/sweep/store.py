@@ -4,6 +4,7 @@ plan.jsonl      the round's settings, then the cells in batches. A cell's number
 records.jsonl   append-only: each attempt as its node recorded it, and {"void": id} for a withdrawn failure
 cursors.json    how far each journal has been collected; it may lag, since records are known by their ids
 stopped         the round that was stopped
+dropped.jsonl   the cells that were stopped one by one; see dropped.py
 code.tar.gz     the round's code, until the round ends
 code.json       under --no-sync, the hashes of the round's code
 """
@@ -28,6 +29,7 @@ from ..runs.folder import RunFolder, open_for
 from ..runs.handle import Counts
 from ..scheduling.cells import Needs
 from .cells import Cell
+from .dropped import Dropped
 
 _CELLS_A_LINE = 1000
 
@@ -160,6 +162,14 @@ class Store:
         cursors: dict[str, dict[str, Cursor]] = read_json(str(self.run.state / "cursors.json"), {})
         return cursors
 
+    @functools.cached_property
+    def dropped(self) -> Dropped:
+        return Dropped(self.run.state / "dropped.jsonl")
+
+    @functools.cached_property
+    def _only(self) -> frozenset[int] | None:
+        return frozenset(self.header["only"]) if "only" in self.header else None
+
     def save_cursors(self) -> None:
         """The records reach the disk first, so that after a power cut we fetch again and skip nothing."""
         self.records.flush()
@@ -191,18 +201,38 @@ class Store:
 
         replace_file(str(self._plan), lines(), durable=True)
         self.header, self.cells = header, cells
+        vars(self).pop("_only", None)
+
+    def is_in_round(self, number: int) -> bool:
+        """False for a cell that `resume` left out when it chose some."""
+        return self._only is None or number in self._only
+
+    def _is_wanted(self, number: int) -> bool:
+        return (
+            not self.cells[number].retired and number not in self.dropped.cells and self.is_in_round(number)
+        )
+
+    def state_of(self, number: int) -> str:
+        """`ok`, `dropped`, `failed`, `timeout` or `queued`. Only the nodes know whether a queued cell is running."""
+        verdict = self.records.verdicts.get(number)
+        if verdict and verdict.status == "ok":
+            return "ok"
+        if number in self.dropped.cells:
+            return "dropped"
+        is_final = verdict and (verdict.round >= self.round or not self.is_in_round(number))
+        return verdict.status if verdict and is_final else "queued"
 
     def is_open(self, number: int) -> bool:
         verdict = self.records.verdicts.get(number)
         is_settled = verdict is not None and (verdict.status == "ok" or verdict.round >= self.round)
-        return not is_settled and not self.cells[number].retired
+        return not is_settled and self._is_wanted(number)
 
     def open_cells(self) -> list[int]:
         return [number for number in range(len(self.cells)) if self.is_open(number)]
 
     def withdraw_failure(self, number: int) -> bool:
         verdict = self.records.verdicts.get(number)
-        if verdict and verdict.status != "ok":
+        if verdict and verdict.status != "ok" and self._is_wanted(number):
             self.records.append([Withdrawal(void=verdict.id, cell=number)])
         return self.is_open(number)
 
@@ -211,10 +241,12 @@ class Store:
         verdicts = [(cell, v.round, v.status) for cell, v in self.records.verdicts.items()]
         endings = [ending for ending in (*verdicts, *uncollected) if not self.cells[ending[0]].retired]
         ok = {cell for cell, _, status in endings if status == "ok"}
-        failed = {cell for cell, round, _ in endings if round >= self.round} - ok
+        dropped = {cell for cell in self.dropped.cells - ok if not self.cells[cell].retired}
+        ended = {cell for cell, round, _ in endings if round >= self.round or not self.is_in_round(cell)}
+        failed = ended - ok - dropped
         total = sum(not cell.retired for cell in self.cells)
-        left = total - len(ok) - len(failed)
-        return Counts(total, len(ok), len(failed), min(running, left), max(0, left - running))
+        left = total - len(ok) - len(failed) - len(dropped)
+        return Counts(total, len(ok), len(failed), min(running, left), max(0, left - running), len(dropped))
 
     def queued_cell(self, number: int, *, first: bool = False) -> QueuedCell:
         """With `first` the cell goes ahead of costlier ones."""

@@ -30,6 +30,18 @@ class Trace:
     def gate(self, name="gate"):
         return f"until [ -e '{self.folder}/{name}' ]; do sleep 0.05; done"
 
+    def noting_pid(self, work):
+        return f"echo $$ > '{self.folder}'/pid-$i; {work}"
+
+    def alive(self, count):
+        """The cells whose shells are alive, once `count` cells have noted their pids."""
+
+        def noted():
+            texts = {int(path.name[4:]): path.read_text() for path in self.folder.glob("pid-*")}
+            return texts if len(texts) >= count and all(texts.values()) else None
+
+        return {i for i, pid in wait_until(noted).items() if processes.is_alive(int(pid))}
+
     def open(self, name="gate"):
         (self.folder / name).touch()
 

@@ -73,6 +73,10 @@ class Journal:
     def latest_round(self) -> RoundSettings:
         return self.rounds[max(self.rounds)]
 
+    def among(self, cells: Iterable[int]) -> list[int]:
+        """Those of the cells that wait or run here."""
+        return [cell for cell in cells if cell in self.queued or cell in self.held or cell in self.running]
+
     def catch_up(self) -> None:
         for line in whole_lines(self.fd, self.end):
             try:

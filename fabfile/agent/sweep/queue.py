@@ -31,6 +31,7 @@ from ...protocol.sweep.queue import (
     Attach,
     BeginRound,
     Collect,
+    DropCells,
     Exchange,
     QueueOrders,
     QueueReport,
@@ -62,6 +63,7 @@ from .pool import (
     append_using_reserve,
     version_of,
 )
+from .recovery import note_dropped
 
 HOLD_SECONDS = 30
 """How long cells that are being moved wait for a controller that may have died."""
@@ -286,6 +288,30 @@ def collect(session: Session, folder: str, cursor: Cursor | None, outputs: Known
         return {"running": 0, "has_work": False, "has_pool": False}
     session.kept["queue"] = RunQueue(session, path, cursor, outputs)
     return settle(session)
+
+
+@handles(DropCells)
+def drop_cells(session: Session, folder: str, cells: list[int]) -> None:
+    path = os.path.join(session.state, folder)
+    if not os.path.exists(os.path.join(path, FILE_NAME)):
+        return
+    note_dropped(path, cells)
+    queue = RunQueue(session, path, None, {})
+    journal = queue.journal
+    with queue.reservations.locked():
+        queue.refresh()
+        here = journal.among(cells)
+        append_using_reserve(journal, [("cancel", here)] if here else [])
+        for pool in queue.pools if here else ():
+            wake(pool)
+    deadline = time.monotonic() + processes.GRACE + 20
+    while journal.cancelled.intersection(here):
+        queue.require_responsive_pools()
+        if time.monotonic() > deadline:
+            raise RefusedError("its pool has yet to end the dropped cells")
+        time.sleep(0.05)
+        with queue.reservations.locked():
+            queue.refresh()
 
 
 @handles(Stop)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterable
 
 from ...common.errors import RefusedError
 from ...common.files import (
@@ -40,6 +41,14 @@ def keep_plan(session: Session, folder: str, description: Description) -> None:
     os.makedirs(folder, exist_ok=True)
     replace_file(os.path.join(folder, _PLAN), session.wire.receive_stream())
     write_json(os.path.join(folder, _DESCRIPTION), description)
+
+
+def note_dropped(folder: str, cells: Iterable[int]) -> None:
+    """So that a rebuilt run does not bring them back. A full disk must not keep them from being dropped."""
+    path = os.path.join(folder, _DESCRIPTION)
+    with contextlib.suppress(OSError):
+        if description := read_json(path):
+            write_json(path, description | {"dropped": sorted({*description["dropped"], *cells})})
 
 
 @handles(ListSweeps)

@@ -13,7 +13,12 @@ class CodeVersion(TypedDict):
     fingerprint: str | None
 
 
-class PlanHeader(TypedDict):
+class _Subset(TypedDict, total=False):
+    only: list[int]
+    """The cells that the round runs, if `resume` chose some."""
+
+
+class PlanHeader(_Subset):
     """The first line of plan.jsonl."""
 
     round: int

@@ -72,6 +72,13 @@ class Collect(StreamingRequest[WorkLeft, DeliveryFrame]):
     outputs: KnownOutputs
 
 
+class DropCells(Request[None]):
+    """Removes these cells from the queue, and returns once those that were running have ended."""
+
+    folder: str
+    cells: list[int]
+
+
 class Stop(Request[None]):
     """Returns once the pool and its cells have gone. Orders that are still on their way will be refused."""
 

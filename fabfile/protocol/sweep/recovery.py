@@ -22,6 +22,7 @@ class Description(TypedDict):
     digest: str
     """Of the packed plan."""
     mappings: dict[str, Any]
+    dropped: list[int]
 
 
 class StoredSweep(TypedDict):

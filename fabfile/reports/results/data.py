@@ -92,6 +92,8 @@ def _of_sweep(run: RunFolder, notes: list[str]) -> Iterator[Row]:
     numbers, counts = results.finished_cells(store), store.counts()
     if counts.queued:
         notes.append(f"{run.name}: {counts.queued:,} of {plural(counts.total, 'cell')} have not finished.")
+    if counts.dropped:
+        notes.append(f"{run.name}: {counts.dropped:,} of {plural(counts.total, 'cell')} were dropped.")
     if retired := sum(store.cells[number].retired for number in numbers):
         notes.append(f"{run.name}: this includes {plural(retired, 'cell')} that its files no longer have.")
     for row in results.rows(store, numbers):

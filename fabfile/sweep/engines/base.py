@@ -62,6 +62,8 @@ class Engine(ABC):
         self.took_all = True
         """After `drive`: whether every open cell had somewhere to run."""
         self.running = 0
+        self.has_work = False
+        """After `collect`: whether any cell still runs or waits to."""
         self.probes: dict[str, RunProgress] = {}
         """What the probes have found, by node."""
         self.wants_details = False
@@ -82,6 +84,10 @@ class Engine(ABC):
     @abstractmethod
     def stop(self, store: Store) -> dict[str, str]:
         """Ends the run's cells. It writes nothing here, so it works beside an attached controller."""
+
+    @abstractmethod
+    def drop(self, store: Store, cells: list[int]) -> dict[str, str]:
+        """As `stop`, for some cells that the store has marked as dropped. The others go on."""
 
     @abstractmethod
     def collect(self, store: Store) -> dict[str, str]: ...

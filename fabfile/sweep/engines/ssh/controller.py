@@ -104,6 +104,7 @@ class Controller:
         stuck_since = None
         while not (coordinator.was_stopped or self._store.is_stopped):
             now = time.monotonic()
+            coordinator.close_dropped()
             coordinator.review()
             tick(coordinator.progress(now))
             states = scheduler.nodes.values()

@@ -109,6 +109,7 @@ class Coordinator:
         self.scheduler.set_node(capacity(member.node, cores), time.monotonic(), wanted=wanted)
 
     def _orders(self, alias: str) -> QueueOrders:
+        self.close_dropped()
         orders = self.scheduler.orders(alias, time.monotonic())
         self.review(sender=alias)
         if orders.add or orders.hold or orders.drop or orders.cancel:
@@ -157,6 +158,11 @@ class Coordinator:
         if failure and failure != self.members[alias].failure:
             self._say(f"{alias}: {failure}")
         self.members[alias].failure = failure
+
+    def close_dropped(self) -> None:
+        """Takes note of a `stop` in another process that has dropped some cells."""
+        for cell in self._store.dropped.catch_up():
+            self.scheduler.close(cell)
 
     def review(self, sender: str | None = None) -> None:
         """Lets the scheduler plan, and wakes the nodes that have orders, except the one that is being answered."""

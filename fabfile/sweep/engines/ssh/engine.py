@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....deploy.sync import Sync
-from ....protocol.sweep.queue import Collect, Stop, WorkLeft
+from ....protocol.sweep.queue import Collect, DropCells, Stop, WorkLeft
 from ....runs.handle import Cleaned
 from ....scheduling.plan import plan, predicted_finish
 from ....transport.agent_client import AgentClient
@@ -68,6 +68,12 @@ class PoolEngine(Engine):
 
         return failures(self._sessions(store).each(stop_there, keep=False))
 
+    def drop(self, store: Store, cells: list[int]) -> dict[str, str]:
+        def drop_there(agent: AgentClient) -> None:
+            agent.call(DropCells(folder=store.remote_folder(agent.node.alias), cells=cells))
+
+        return failures(self._sessions(store).each(drop_there, keep=False))
+
     def collect(self, store: Store) -> dict[str, str]:
         collector = Collector(store, self.say)
         sessions = self._sessions(store)
@@ -92,6 +98,7 @@ class PoolEngine(Engine):
         outcomes = mailbox.serve_during(lambda: sessions.each(fetch, keep=False))
         for alias, left in successes(outcomes).items():
             self.running += left["running"]
+            self.has_work = self.has_work or left["has_work"]
             if left["has_work"] and not left["has_pool"]:
                 self.say(f"{alias}: cells are queued there, but its pool has ended. watch starts it again.")
         settled = {alias for alias, left in successes(outcomes).items() if not left["has_work"]}
