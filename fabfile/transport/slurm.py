@@ -11,8 +11,15 @@ from ..errors import FleetError, InputError
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.facts import HasProgram
-from ..protocol.slurm.commands import ListJobs, RunProgram, submitted_job
+from ..protocol.slurm.commands import (
+    CLUSTER_VARIABLE,
+    GetDefaultClusters,
+    ListJobs,
+    RunProgram,
+    submitted_job,
+)
 from .sessions import SessionPool
+from .slurm_clusters import named_clusters
 
 _TIMEOUT = 300
 _IDS_A_CALL = 500
@@ -36,6 +43,8 @@ class Job:
     state: str
     nodes: str
     reason: str
+    cluster: str = ""
+    """It is empty for the submitting machine's own. Ids are unique only within a cluster."""
 
     @property
     def ended(self) -> bool:
@@ -101,27 +110,32 @@ class Slurm:
         answer = self.run("sbatch", *options, "--parsable", stdin=script, env=env)
         if not (job := submitted_job(answer)):
             raise SlurmError(f"sbatch gave no job id: {answer.strip()}")
-        return job
+        return job[0]
 
-    def jobs(self, name: str) -> list[Job]:
+    def clusters_for(self, options: Sequence[str]) -> list[str]:
+        """Where sbatch may send a job with these options."""
+        return named_clusters(options) or self.agent.call(GetDefaultClusters()) or [""]
+
+    def jobs(self, name: str, cluster: str = "") -> list[Job]:
         """This user's jobs of that name, a row for each array task. Slurm forgets ended ones in minutes."""
-        listing = self.agent.call(ListJobs(name=name), timeout=_TIMEOUT + 30)
+        listing = self.agent.call(ListJobs(name=name, cluster=cluster), timeout=_TIMEOUT + 30)
         if listing["error"] is not None:
             raise SlurmError(listing["error"])
         return [Job(**job) for job in listing["jobs"]]
 
-    def cancel(self, ids: Iterable[str]) -> None:
+    def cancel(self, ids: Iterable[str], cluster: str = "") -> None:
         """Jobs, whole arrays, or tasks as `ID_TASK`. One that has ended already is no error."""
         ids = list(ids)
         for start in range(0, len(ids), _IDS_A_CALL):
-            self.run("scancel", "--quiet", *ids[start : start + _IDS_A_CALL])
+            self.run("scancel", "--quiet", *ids[start : start + _IDS_A_CALL], env={CLUSTER_VARIABLE: cluster})
 
-    def config(self) -> dict[str, str]:
+    def config(self, cluster: str = "") -> dict[str, str]:
         """The site's settings, such as MaxArraySize, MaxJobCount and SchedulerParameters."""
-        return dict(re.findall(r"^(\w+) *= (.*?) *$", self.run("scontrol", "show", "config"), re.M))
+        listing = self.run("scontrol", "show", "config", env={CLUSTER_VARIABLE: cluster})
+        return dict(re.findall(r"^(\w+) *= (.*?) *$", listing, re.M))
 
-    def max_array_size(self) -> int:
+    def max_array_size(self, cluster: str = "") -> int:
         """How many tasks an array may have, with indices from 0. It is 0 where arrays are switched off."""
-        config = self.config()
+        config = self.config(cluster)
         tasks = re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
         return min(map(int, [config.get("MaxArraySize", "1001"), *tasks]))

@@ -10,13 +10,16 @@ from .waiting import wait_until
 
 
 class DaskCluster:
-    def __init__(self, fleet, names, threads=2):
+    def __init__(self, fleet, names, threads=2, python=None, env=None, scheduler_python=None):
+        """`python` runs the workers, with its own packages, and `env` is added to their environment."""
         self.fleet = fleet
         self.address = f"tcp://{CONTROLLER_ADDRESS}:8786"
         self.workers = {}
         self._token = f"{fleet.token}-dask"
         scheduler = ["dask_scheduler", "--host", CONTROLLER_ADDRESS, "--no-dashboard"]
-        self._scheduler = self._spawn("scheduler", fleet.network.controller, *scheduler)
+        self._scheduler = self._spawn(
+            "scheduler", fleet.network.controller, *scheduler, python=scheduler_python
+        )
         for name in names:
             if name not in fleet.servers:
                 fleet.add_node(name, listed=False)
@@ -25,19 +28,28 @@ class DaskCluster:
             host.sh(f"mkdir -p {fleet.tmp}/scratch; mount -t tmpfs none {fleet.tmp}/scratch")
             options = ["--host", fleet.network.addresses[name], "--name", name, "--nthreads", str(threads)]
             options += ["--no-nanny", "--no-dashboard", "--local-directory", f"{fleet.tmp}/scratch"]
-            self.workers[name] = self._spawn(name, host, "dask_worker", self.address, *options)
+            self.workers[name] = self._spawn(
+                name, host, "dask_worker", self.address, *options, python=python, more=env
+            )
         for name in names:
             log = fleet.folder / f"dask-{name}.log"
             wait_until(lambda log=log: "Registered to" in log.read_text(), log.read_text)
 
-    def _spawn(self, label, namespace, module, *words):
+    def _spawn(self, label, namespace, module, *words, python=None, more=None):
         # Without `site`, the hook of an editable install is not run.
         env = {
             "PATH": "/usr/bin:/bin",
-            "PYTHONPATH": sysconfig.get_path("purelib"),
+            **({} if python else {"PYTHONPATH": sysconfig.get_path("purelib")}),
+            **(more or {}),
             processes.VARIABLE: self._token,
         }
-        command = [*namespace.prefix, sys.executable, "-S", "-m", f"distributed.cli.{module}", *words]
+        command = [
+            *namespace.prefix,
+            *([python] if python else [sys.executable, "-S"]),
+            "-m",
+            f"distributed.cli.{module}",
+            *words,
+        ]
         with (self.fleet.folder / f"dask-{label}.log").open("w") as log:
             return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 

@@ -100,11 +100,18 @@ class SlurmCluster:
             "munged", controller, "munged", "-F", "--force", f"--socket={folder}/munge.socket", *files
         )
         wait_until((folder / "munge.socket").exists, self.logs)
+        self._before_slurmctld()
         self._spawn("slurmctld", controller, "slurmctld", "-D")
-        wait_until(lambda: "Running as primary" in (folder / "slurmctld.out").read_text(), self.logs)
+        self._wait_for("slurmctld", "Running as primary")
         for name in self.names:
             self.start_node(name)
         wait_until(lambda: set(self.run("sinfo", "-hN", "-o%T").split()) == {"idle"}, self.logs)
+
+    def _before_slurmctld(self):
+        pass
+
+    def _wait_for(self, label, text):
+        wait_until(lambda: text in (self.folder / f"{label}.out").read_text(), self.logs)
 
     def start_node(self, name):
         self._spawn(f"slurmd-{name}", self.fleet.network.hosts[name], "slurmd", "-D", "-N", name)
@@ -165,8 +172,8 @@ def start_slurm(lan):
     """A function of node names, and of SlurmCluster's options, that returns a running cluster."""
     clusters = []
 
-    def start(*names, **options):
-        clusters.append(SlurmCluster(lan, names, **options))
+    def start(*names, kind=SlurmCluster, **options):
+        clusters.append(kind(lan, names, **options))
         clusters[-1].start()
         return clusters[-1]
 

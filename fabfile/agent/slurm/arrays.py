@@ -10,11 +10,19 @@ import os
 import shutil
 
 from ...common.command import quote
+from ...common.environment import exports, extends
 from ...common.errors import RefusedError
-from ...common.files import list_folder, read_json, read_tail, write_json
+from ...common.files import list_folder, read_json, read_tail, remove_tree, write_json
 from ...protocol.request import handles
-from ...protocol.slurm.arrays import ArrayRecord, Deliver, GetLastLine, ListArrays, SubmitArray
-from ...protocol.slurm.commands import submitted_job
+from ...protocol.slurm.arrays import (
+    ArrayRecord,
+    Deliver,
+    GetLastLine,
+    ListArrayClusters,
+    ListArrays,
+    SubmitArray,
+)
+from ...protocol.slurm.commands import is_unanswered, submitted_job
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import Cursor, QueuedCell, RoundRequest, round_on_node
 from ..programs import PACKAGE, PACKAGE_FOLDER, program
@@ -26,7 +34,7 @@ from ..sweep.status import journals_in
 from . import commands
 
 _SCRIPT = """#!/bin/sh
-for python in {pythons}; do
+{extensions}for python in {pythons}; do
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null &&
         exec "$python" {arguments} {tasks}"${{SLURM_ARRAY_TASK_ID:-0}}" "$SLURMD_NODENAME"
 done
@@ -47,7 +55,9 @@ def submit(
 ) -> None:
     folder = os.path.join(session.state, folder)
     name = os.urandom(4).hex()
-    whole = round_on_node(settings, session.state, cores, session.env, {"python": python})
+    extending = {key: value for key, value in session.unresolved_env.items() if extends(key, value)}
+    literal = {key: value for key, value in session.env.items() if key not in extending}
+    whole = round_on_node(settings, session.state, cores, literal, {"python": python})
     for number, task in enumerate(tasks):
         write_batch(f"{folder}/tasks/{name}-{number}", whole, task)
     # A copy of this agent, since the compute nodes may not see the home folder.
@@ -55,6 +65,11 @@ def submit(
     shutil.copytree(PACKAGE_FOLDER, f"{runner}/{PACKAGE}")
     own_python, *arguments = program("sweep.batch", home=runner)
     script = _SCRIPT.format(
+        # Unless --export says otherwise, sbatch hands the job our value, which is extended already.
+        extensions="".join(
+            f'[ "${key}" = {quote(session.env[key])} ] || {{ {exports({key: value})}}}\n'
+            for key, value in extending.items()
+        ),
         pythons=" ".join(map(quote, [python, own_python, "python3"])),
         arguments=" ".join(map(quote, arguments)),
         tasks=quote(f"{folder}/tasks/{name}-"),
@@ -63,16 +78,26 @@ def submit(
     done = commands.run(session, argv, script, timeout=300)
     if done is None:
         raise RefusedError("sbatch is not on the PATH")
-    if done["status"] or not (job := submitted_job(done["stdout"])):
-        raise RefusedError((done["stderr"] or done["stdout"]).strip())
-    cells = [[queued[0] for queued in task] for task in tasks]
-    write_json(runner + ".json", ArrayRecord(name=name, round=settings["round"], job=job, tasks=cells))
+    if done["status"] or not (accepted := submitted_job(done["stdout"])):
+        words = (done["stderr"] or done["stdout"]).strip()
+        if not is_unanswered(words):  # or else Slurm may have the array after all
+            for path in (runner, *(f"{folder}/tasks/{name}-{number}" for number in range(len(tasks)))):
+                remove_tree(path)
+        raise RefusedError(words)
+    (job, cluster), cells = accepted, [[queued[0] for queued in task] for task in tasks]
+    record = ArrayRecord(name=name, round=settings["round"], job=job, cluster=cluster, tasks=cells)
+    write_json(runner + ".json", record)
 
 
 @handles(ListArrays)
 def submitted(session: Session, folder: str) -> list[ArrayRecord]:
     arrays = os.path.join(session.state, folder, "arrays")
     return [read_json(f"{arrays}/{name}") for name in list_folder(arrays) if name.endswith(".json")]
+
+
+@handles(ListArrayClusters)
+def clusters(session: Session, folder: str) -> list[str | None]:
+    return list({array.get("cluster") for array in submitted(session, folder=folder)})
 
 
 @handles(GetLastLine)

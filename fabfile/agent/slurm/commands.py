@@ -6,7 +6,15 @@ import os
 
 from ...common import children
 from ...protocol.request import handles
-from ...protocol.slurm.commands import JobListing, JobRow, ListJobs, ProgramOutput, RunProgram
+from ...protocol.slurm.commands import (
+    CLUSTER_VARIABLE,
+    GetDefaultClusters,
+    JobListing,
+    JobRow,
+    ListJobs,
+    ProgramOutput,
+    RunProgram,
+)
 from ..session import Session
 
 # Users set these to shape their own listings and cancellations. They would hide our jobs from us.
@@ -29,10 +37,13 @@ def run(
     timeout: float = 120,
 ) -> ProgramOutput | None:
     """Returns None if there is no such program."""
+    whole = {**environment(session), **(env or {})}
+    if whole.get(CLUSTER_VARIABLE) == "":
+        del whole[CLUSTER_VARIABLE]
     try:
         done = children.run(
             [locate(session, argv[0]), *argv[1:]],
-            {**environment(session), **(env or {})},
+            whole,
             session.workdir if os.path.isdir(session.workdir) else os.getcwd(),
             stdin=stdin.encode(errors="surrogateescape"),
             timeout=timeout,
@@ -48,15 +59,24 @@ handles(RunProgram)(run)  # as a decorator it would hide the defaults from mypy
 
 
 @handles(ListJobs)
-def jobs(session: Session, name: str) -> JobListing:
+def jobs(session: Session, name: str, cluster: str) -> JobListing:
     """It asks by name, since squeue fails on an id that it has forgotten."""
     which = [f"--user={os.getuid()}", f"--name={name}", "--all", "--states=all", "--array"]
-    done = run(session, ["squeue", *which, "--noheader", "--format=%F|%K|%T|%N|%r"])
+    done = run(session, ["squeue", *which, "--format=%F|%K|%T|%N|%r"], env={CLUSTER_VARIABLE: cluster})
     if done is None or done["status"]:
         return {"jobs": [], "error": done["stderr"].strip() if done else "Slurm's squeue is not on the PATH"}
-    rows = [line.split("|", 4) for line in done["stdout"].splitlines() if line.count("|") >= 4]
-    listed = [
-        JobRow(id=job, task=int(task) if task.isdigit() else None, state=state, nodes=nodes, reason=why)
-        for job, task, state, nodes, why in rows
-    ]
+    listed = []
+    for line in done["stdout"].splitlines():
+        if line.startswith("CLUSTER: "):
+            cluster = line.split()[1]
+        elif line[:1].isdigit() and line.count("|") >= 4:
+            job, index, state, nodes, why = line.split("|", 4)
+            task = int(index) if index.isdigit() else None
+            listed.append(JobRow(id=job, task=task, state=state, nodes=nodes, reason=why, cluster=cluster))
     return {"jobs": listed, "error": None}
+
+
+@handles(GetDefaultClusters)
+def default_clusters(session: Session) -> list[str]:
+    values = [session.environment.get(name, "") for name in ("SBATCH_CLUSTERS", CLUSTER_VARIABLE)]
+    return sorted({name for value in values for name in value.split(",") if name})

@@ -214,7 +214,8 @@ class _Trial:
         self._accepted, self._unsent = True, []
 
     def _jobs(self) -> list[JobRow]:
-        return [] if self._as_step else commands.jobs(self._session, name=self._name)["jobs"]
+        cluster = self._session.environment.get("SLURM_CLUSTERS", "")
+        return [] if self._as_step else commands.jobs(self._session, name=self._name, cluster=cluster)["jobs"]
 
     def _active_ids(self) -> list[str]:
         return [job["id"] for job in self._jobs() if job["state"] in _ACTIVE]

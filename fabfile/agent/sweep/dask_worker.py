@@ -21,6 +21,7 @@ from ...protocol.request import HANDLERS, Envelope, handles
 from ...protocol.sweep.dask_worker import (
     NODE_VARIABLE,
     BeginDelivery,
+    DaskRound,
     FinishedTask,
     Leave,
     LiveAttempts,
@@ -67,7 +68,7 @@ def answer(worker: Any, request: Envelope) -> Any:
 
 
 def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell: str) -> FinishedTask:
-    given = bundle["settings"]
+    given: DaskRound = json.loads(bundle["settings"])
     with _unpacking:
         if (worker.address, key) not in _workspaces:
             _workspaces[worker.address, key] = _Workspace(worker, key, bundle["archive"], given["outputs"])

@@ -9,7 +9,12 @@ from ..sweep.delivery import DeliveryFrame, KnownOutputs
 from ..sweep.journal import Cursor, QueuedCell, RoundRequest
 
 
-class ArrayRecord(TypedDict):
+class _Placed(TypedDict, total=False):
+    cluster: str
+    """It is empty for the submitting machine's own. The first release did not record it."""
+
+
+class ArrayRecord(_Placed):
     """It is stored as arrays/NAME.json once Slurm has accepted the array."""
 
     name: str
@@ -31,6 +36,12 @@ class SubmitArray(Request[None]):
 
 
 class ListArrays(Request[list[ArrayRecord]]):
+    folder: str
+
+
+class ListArrayClusters(Request["list[str | None]"]):
+    """The clusters that took the run's arrays, with None for an array whose record does not say."""
+
     folder: str
 
 

@@ -7,6 +7,9 @@ from typing import TypedDict
 
 from ..request import Request
 
+CLUSTER_VARIABLE = "SLURM_CLUSTERS"
+"""Slurm's programs all take it for --clusters. In a request, an empty value means this machine's own cluster."""
+
 
 class ProgramOutput(TypedDict):
     status: int
@@ -20,6 +23,7 @@ class JobRow(TypedDict):
     state: str
     nodes: str
     reason: str
+    cluster: str
 
 
 class JobListing(TypedDict):
@@ -38,9 +42,19 @@ class RunProgram(Request["ProgramOutput | None"]):
 
 class ListJobs(Request[JobListing]):
     name: str
+    cluster: str
 
 
-def submitted_job(answer: str) -> str | None:
-    """The id in the answer of `sbatch --parsable`. A site's submit filter may print lines of its own."""
-    ids: list[str] = re.findall(r"^(\d+)(?:;\S+)?$", answer, re.M)
-    return ids[-1] if ids else None
+class GetDefaultClusters(Request[list[str]]):
+    """Those that the environment names for a job without --clusters."""
+
+
+def is_unanswered(words: str) -> bool:
+    """Whether a program failed because Slurm's controller was silent, and not because it said no."""
+    return bool(re.search(r"timed out|Unable to contact|gave no answer|Zero Bytes", words))
+
+
+def submitted_job(answer: str) -> tuple[str, str] | None:
+    """The id and the cluster in the answer of `sbatch --parsable`. A site's filter may print lines of its own."""
+    found: list[tuple[str, str]] = re.findall(r"^(\d+)(?:;(\S+))?$", answer, re.M)
+    return found[-1] if found else None

@@ -26,11 +26,14 @@ class DaskRound(TypedDict):
 class RoundBundle(TypedDict):
     """The input that all cells of a round share."""
 
+    loader: bytes
+    """The source of agent/sweep/dask_loader.py."""
     package: str
     """The name under which the worker imports the agent."""
     agent: bytes
     """The agent's zip."""
-    settings: DaskRound
+    settings: str
+    """A DaskRound as JSON, since Dask searches nested arguments for the keys of other tasks."""
     archive: bytes
     """The project's code."""
 

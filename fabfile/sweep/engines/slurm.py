@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import TypedDict
 
@@ -12,7 +12,14 @@ from ...debug import log
 from ...deploy.sync import Sync
 from ...errors import InputError, NodeError
 from ...inventory.slurm_settings import SLURM_KEYS, SlurmSettings, read_slurm_settings
-from ...protocol.slurm.arrays import ArrayRecord, Deliver, GetLastLine, ListArrays, SubmitArray
+from ...protocol.slurm.arrays import (
+    ArrayRecord,
+    Deliver,
+    GetLastLine,
+    ListArrayClusters,
+    ListArrays,
+    SubmitArray,
+)
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import RoundRequest
 from ...runs.handle import Cleaned
@@ -26,7 +33,7 @@ from ..collector import Collector
 from ..files import SweepFile
 from ..outputs import Outputs
 from ..store import Store
-from . import journals
+from . import journals, slurm_limits
 from .base import Engine, LogPiece, Progress, Tick
 
 _SOURCE = "slurm"
@@ -71,6 +78,7 @@ class SlurmEngine(Engine):
             raise InputError(
                 "Slurm chooses the nodes. Use slurm.directives, such as --exclude=…, in place of --nodes."
             )
+        is_resumed = "requests" in self.settings
         requests: dict[str, _TaskRequest] = {}
         for file in files:
             settings = read_slurm_settings(self.inventory, file.keys.or_blank("slurm").section(SLURM_KEYS))
@@ -85,10 +93,10 @@ class SlurmEngine(Engine):
         with self._connect() as slurm:
             slurm.require("sbatch", "squeue", "scancel", "scontrol")
             for options in {tuple(request["options"]) for request in requests.values()}:
-                try:
-                    slurm.run("sbatch", *options, "--test-only", stdin="#!/bin/sh\n")
-                except SlurmError as error:
-                    raise InputError(f"Slurm refuses the job ({' '.join(options)}): {error}") from None
+                words = slurm_limits.refusal(slurm, options, 1)
+                # The run's own tasks may be what fills the queue, and those that still wait will make way.
+                if words and not (is_resumed and slurm_limits.is_queue_full(words)):
+                    raise InputError(f"Slurm refuses the job ({' '.join(options)}): {words}")
 
     def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
         try:
@@ -115,11 +123,12 @@ class SlurmEngine(Engine):
     def stop(self, store: Store) -> dict[str, str]:
         def cancel(slurm: Slurm) -> None:
             deadline, pause = time.monotonic() + _STOP_SECONDS, 0.2
-            cancelled: set[str] = set()
-            while active := {job.id for job in _active(slurm, store)}:
+            cancelled: set[tuple[str, str]] = set()
+            while active := {(job.cluster, job.id) for job in _active(slurm, store)}:
                 if time.monotonic() > deadline:
-                    raise SlurmError(f"Slurm has yet to end the jobs {', '.join(sorted(active))}.")
-                slurm.cancel(active - cancelled)
+                    ids = ", ".join(sorted(job for _, job in active))
+                    raise SlurmError(f"Slurm has yet to end the jobs {ids}.")
+                _cancel(slurm, active - cancelled)
                 cancelled |= active
                 time.sleep(pause := min(5, pause * 1.5))
 
@@ -173,8 +182,36 @@ def _job_name(store: Store) -> str:
     return "fabfleet-" + store.run.id.replace(" ", "_")
 
 
+def _jobs(slurm: Slurm, store: Store) -> list[Job]:
+    """The run's tasks, on every cluster that took one of its arrays."""
+    recorded = slurm.agent.call(ListArrayClusters(folder=store.remote_folder(_SOURCE)))
+    clusters = {cluster for cluster in recorded if cluster is not None}
+    if None in recorded or not recorded:
+        for each in store.run.info.get("rounds", ()):
+            for request in each["engine"].get("requests", {}).values():
+                clusters.update(slurm.clusters_for(request["options"]))
+    jobs: dict[tuple[str, str, int | None], Job] = {}
+    for cluster in sorted(clusters or {""}):
+        try:
+            jobs |= {(job.cluster, job.id, job.task): job for job in slurm.jobs(_job_name(store), cluster)}
+        except SlurmError:
+            if recorded or len(clusters) < 2:  # of several clusters, sbatch passes over one that is down
+                raise
+    return list(jobs.values())
+
+
 def _active(slurm: Slurm, store: Store) -> list[Job]:
-    return [job for job in slurm.jobs(_job_name(store)) if not job.ended]
+    return [job for job in _jobs(slurm, store) if not job.ended]
+
+
+def _belongs(job: Job, array: ArrayRecord) -> bool:
+    return job.id == array["job"] and job.cluster == array.get("cluster", job.cluster)
+
+
+def _cancel(slurm: Slurm, jobs: Set[tuple[str, str]]) -> None:
+    """Each job is a cluster and an id."""
+    for cluster in {cluster for cluster, _ in jobs}:
+        slurm.cancel([job for where, job in jobs if where == cluster], cluster)
 
 
 def _running(jobs: list[Job]) -> int:
@@ -206,6 +243,9 @@ class _Arrays:
         self._collector = Collector(store, engine.say)
         self._known_outputs: KnownOutputs | None = self._collector.outputs.known(_SOURCE)
         self._receiver = self._collector.receiver(_SOURCE, slurm.agent.receive)
+        self._code_folder = ""
+        self._held_back = 0
+        """How many cells wait here for room in Slurm's queue."""
 
     def collect(self, *, last: bool = False) -> None:
         cursors = self._store.cursors.get(_SOURCE, {})
@@ -230,6 +270,9 @@ class _Arrays:
                 elif not active:
                     return self._explain_leftovers(arrays, jobs)
                 if detach:
+                    if self._held_back:
+                        self._engine.took_all = False
+                        self._engine.say("Those cells are submitted only while `watch` runs.")
                     return None
             elif disk_poll.is_due():
                 self.collect()
@@ -241,7 +284,7 @@ class _Arrays:
 
     def _ask_slurm(self, is_first: bool) -> list[Job] | None:
         try:
-            return self._slurm.jobs(_job_name(self._store))
+            return _jobs(self._slurm, self._store)
         except SlurmError as error:
             if is_first:
                 raise
@@ -255,11 +298,11 @@ class _Arrays:
         """Each open cell is submitted once a round. A task of an earlier round keeps its cells while it runs."""
         store, slurm = self._store, self._slurm
         taken = {cell for a in arrays if a["round"] == store.round for task in a["tasks"] for cell in task}
-        earlier = {array["job"]: array["tasks"] for array in arrays if array["round"] < store.round}
-        stale = [job for job in active if job.id in earlier]
-        slurm.cancel(f"{job.id}_{job.task}" for job in stale if job.state == "PENDING")
+        earlier = [array for array in arrays if array["round"] < store.round]
+        stale = [(job, array) for job in active for array in earlier if _belongs(job, array)]
+        _cancel(slurm, {(job.cluster, f"{job.id}_{job.task}") for job, _ in stale if job.state == "PENDING"})
         taken.update(
-            cell for job in stale if job.state != "PENDING" for cell in earlier[job.id][job.task or 0]
+            cell for job, array in stale if job.state != "PENDING" for cell in array["tasks"][job.task or 0]
         )
         kinds: dict[str, list[int]] = defaultdict(list)
         for number in store.open_cells():
@@ -267,16 +310,59 @@ class _Arrays:
                 kinds[_kind(store.cells[number])].append(number)
         if not kinds:
             return False
-        code = self._code.supply(slurm.agent, _SOURCE)
-        widest = slurm.max_array_size()
-        if not widest:
-            raise SlurmError("this Slurm has job arrays switched off (MaxArraySize is 0)")
+        self._code_folder = self._code_folder or self._code.supply(slurm.agent, _SOURCE)
         budget = self._engine.settings["tasks"] or _MOST_TASKS
         total = sum(map(len, kinds.values()))
-        for kind, numbers in kinds.items():
-            tasks = pack(store.cells, numbers, max(1, min(widest, budget * len(numbers) // total)))
-            self._submit(tasks, self._engine.settings["requests"][kind], code)
-        return True
+        wanted = {
+            kind: pack(store.cells, numbers, max(1, min(self._widest(kind), budget * len(numbers) // total)))
+            for kind, numbers in kinds.items()
+        }
+        left, why = 0, ""
+        for kind in kinds:
+            tasks = wanted.pop(kind)
+            if words := self._submit_what_fits(kind, tasks, list(map(len, wanted.values()))):
+                left, why = left + len(kinds[kind]), words
+        if left == total and not active:
+            raise SlurmError(why)
+        if left and not self._held_back:
+            self._engine.say(
+                f"Slurm takes no more tasks now, so {left:,} cells wait for room. It said: {why}"
+            )
+        self._held_back = left
+        return left < total
+
+    def _widest(self, kind: str) -> int:
+        """Where sbatch chooses among clusters, trying the array shows what they take."""
+        clusters = self._slurm.clusters_for(self._engine.settings["requests"][kind]["options"])
+        if len(clusters) > 1 or clusters == ["all"]:
+            return _MOST_TASKS
+        if not (widest := self._slurm.max_array_size(clusters[0])):
+            raise SlurmError("this Slurm has job arrays switched off (MaxArraySize is 0)")
+        return widest
+
+    def _submit_what_fits(self, kind: str, tasks: list[list[int]], later: list[int]) -> str | None:
+        """Returns Slurm's words if it takes no task. `later` has the sizes of the arrays that share the room."""
+        request, wanted = self._engine.settings["requests"][kind], len(tasks) + sum(later)
+        numbers = [number for task in tasks for number in task]
+        room, why = slurm_limits.room(self._slurm, request["options"], min(wanted, self._widest(kind)))
+        count = min(room, max(1, min(room * len(tasks) // wanted, room - len(later)))) if why else len(tasks)
+        while count:
+            packed = tasks if count == len(tasks) else pack(self._store.cells, numbers, count)
+            try:
+                self._submit(packed, request, self._code_folder)
+            except NodeError as error:
+                if not slurm_limits.is_queue_full(str(error)):
+                    raise
+                count, why = count // 2, str(error)  # other jobs have taken the room since we asked
+                continue
+            if len(packed) < len(tasks):
+                self._engine.say(
+                    f"Slurm refuses {wanted:,} array tasks, so {len(numbers):,} cells are packed into "
+                    f"{len(packed):,}. The time limit must cover up to {max(map(len, packed)):,} cells. "
+                    f"It said: {why}"
+                )
+            return None
+        return why
 
     def _submit(self, tasks: list[list[int]], request: _TaskRequest, code: str) -> None:
         store = self._store
@@ -301,7 +387,6 @@ class _Arrays:
         )
 
     def _explain_leftovers(self, arrays: list[ArrayRecord], jobs: list[Job]) -> None:
-        states = {(job.id, job.task): job.state for job in jobs}
         cut_short = [
             (array, task, left)
             for array in arrays
@@ -311,7 +396,8 @@ class _Arrays:
         self._engine.took_all = not cut_short
         for array, task, left in cut_short[:5]:
             words = self._slurm.agent.call(GetLastLine(folder=self._folder, name=array["name"], task=task))
-            state = states.get((array["job"], task), "no longer known to Slurm")
+            states = [job.state for job in jobs if _belongs(job, array) and job.task == task]
+            state = states[0] if states else "no longer known to Slurm"
             self._engine.say(
                 f"Slurm's task {array['job']}_{task} ended ({state}) with {left:,} of its cells not run. {words}"
             )

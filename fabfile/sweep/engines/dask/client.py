@@ -12,7 +12,7 @@ from typing import Any
 from ....common.files import remove_file, write_json
 from ....common.wire import Wire
 from ....errors import FleetError, Say
-from ....protocol.request import Envelope, Reply, Request
+from ....protocol.request import Reply, Request
 from ....protocol.sweep.dask_worker import (
     BeginDelivery,
     DaskRound,
@@ -23,7 +23,7 @@ from ....protocol.sweep.dask_worker import (
     RoundBundle,
 )
 from ....protocol.sweep.journal import MOST_LOSSES
-from ....transport.agent_package import PACKAGE, agent_digest, agent_zip
+from ....transport.agent_package import PACKAGE, agent_digest, agent_sources, agent_zip
 from ...collector import Collector
 from ...store import Store
 from ..base import Progress, Tick
@@ -37,42 +37,18 @@ Placement = Callable[[int], dict[str, Any] | None]
 """A cell's restrictions, as `submit` takes them, or None if no worker is left that it fits."""
 
 
-def _worker_functions() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """They are nested, with our types in quotes, so that they travel whole to workers that have no fabfleet."""
+# Bytecode crashes another minor version of Python. So Dask is given only built-in functions, and source text.
+_RUN_CELL = "exec(bundle['loader'], globals()) or run(key, bundle, cell)"
+_ANSWER = """lambda module, request, dask_worker: (
+    getattr(sys.modules.get(module), "answer", lambda *_: None)(dask_worker, request)
+)"""
 
-    def cell(key: str, bundle: "RoundBundle", queued_cell: str) -> Any:
-        import importlib
-        import io
-        import pathlib
-        import shutil
-        import sys
-        import tempfile
-        import zipfile
 
-        import distributed
+class _Answer:
+    """It is unpickled as the function above. That suits `run`, which the scheduler passes on unopened."""
 
-        worker, package = distributed.get_worker(), bundle["package"]
-        home = pathlib.Path(worker.local_directory, package)
-        if not home.is_dir():
-            draft = pathlib.Path(tempfile.mkdtemp(dir=home.parent))
-            with zipfile.ZipFile(io.BytesIO(bundle["agent"])) as archive:
-                archive.extractall(draft)
-            try:
-                draft.rename(home)
-            except OSError:  # another thread was quicker
-                shutil.rmtree(draft)
-        if str(home) not in sys.path:
-            sys.path.append(str(home))
-        module = importlib.import_module(f"{package}.agent.sweep.dask_worker")
-        return module.run_cell(worker, key, worker.get_current_task(), bundle, queued_cell)
-
-    def call(package: str, request: "Envelope", *, dask_worker: Any) -> Any:
-        import sys
-
-        found = getattr(sys.modules.get(f"{package}.agent.sweep.dask_worker"), "answer", None)
-        return found(dask_worker, request) if found else None
-
-    return cell, call
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, (f"(lambda sys: {_ANSWER})(__import__('sys'))", {})
 
 
 class Feeder:
@@ -81,19 +57,20 @@ class Feeder:
     ) -> None:
         self._client, self._store, self._placement, self._say = client, store, placement, say
         self._collector = Collector(store, say)
-        self._cell, self._call = _worker_functions()
         self._package = package = f"{PACKAGE}_{agent_digest()}"
         self._key = f"fabfleet-{os.urandom(6).hex()}"
         header = store.header
         settings = DaskRound(round=store.round, configs=header["recipes"], env=env, outputs=header["outputs"])
 
-        # The settings go as JSON, since Dask searches nested arguments for the keys of other tasks.
-        def make_bundle(text: str, agent: bytes, archive: bytes) -> "RoundBundle":
-            return {"package": package, "agent": agent, "settings": json.loads(text), "archive": archive}
-
+        bundle = RoundBundle(
+            loader=agent_sources()["agent/sweep/dask_loader.py"],
+            package=package,
+            agent=agent_zip(package),
+            settings=json.dumps(settings),
+            archive=store.code_archive.read_bytes(),
+        )
         # A task, unlike scattered data, is made again if the workers that hold it die.
-        arguments = json.dumps(settings), agent_zip(package), store.code_archive.read_bytes()
-        self._bundle = client.submit(make_bundle, *arguments, key=f"code-{self._key}")
+        self._bundle = client.submit(dict, **bundle, key=f"code-{self._key}")
         self._waiting = sorted(store.open_cells(), key=lambda number: (store.cells[number].cost, -number))
         self._in_flight: dict[Any, int] = {}
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -152,9 +129,13 @@ class Feeder:
             number = self._waiting.pop()
             if (restrictions := self._placement(number)) is None:
                 continue
-            arguments = self._key, self._bundle, json.dumps(self._store.queued_cell(number))
+            names = {
+                "key": self._key,
+                "bundle": self._bundle,
+                "cell": json.dumps(self._store.queued_cell(number)),
+            }
             key, cost = f"cell-{os.urandom(16).hex()}", self._store.cells[number].cost
-            future = self._client.submit(self._cell, *arguments, key=key, priority=cost, **restrictions)
+            future = self._client.submit(eval, _RUN_CELL, names, key=key, priority=cost, **restrictions)
             self._in_flight[future] = number
             future.add_done_callback(self._finished.put)
 
@@ -210,9 +191,9 @@ class Feeder:
     def _ask(self, request: Request[Reply], only: str | None = None) -> dict[str, Reply | None]:
         """The answers by worker. One that has run none of our cells answers None."""
         try:
-            asked = self._package, request.envelope()
+            asked = f"{self._package}.agent.sweep.dask_worker", request.envelope()
             return dict(
-                self._client.run(self._call, *asked, workers=[only] if only else None, on_error="ignore")
+                self._client.run(_Answer(), *asked, workers=[only] if only else None, on_error="ignore")
             )
         except (OSError, KeyError):
             return {}

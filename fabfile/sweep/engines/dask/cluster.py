@@ -1,7 +1,6 @@
 """A Dask cluster on the nodes, for as long as one sweep needs it."""
 
 import contextlib
-import importlib.metadata
 import json
 import re
 from collections.abc import Iterator
@@ -16,9 +15,11 @@ from ....gang.process import Process
 from ....inventory.inventory import Inventory
 from ....inventory.node import Node
 from ....protocol.facts import GetLoginAddress
+from ....protocol.sweep.dask_version import GetDaskVersion
 from ....protocol.sweep.dask_worker import NODE_VARIABLE, OwnNode
 from ....transport.group import in_parallel
 from ....transport.sessions import SessionPool
+from .versions import mismatch, own_version
 
 _LISTENING = re.compile("^listening at tls://")
 
@@ -57,7 +58,7 @@ class OwnCluster:
         self._say = say
         self._gangs: dict[str, Gang] = {}
         pem = {"cert": self.security.tls_ca_file, "key": self.security.tls_worker_key}
-        self._given = {"version": importlib.metadata.version("distributed"), **pem}
+        self._given = {"version": own_version(), **pem}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[str]:
@@ -69,6 +70,11 @@ class OwnCluster:
                 aliases = [alias for alias in sessions.nodes if alias in sessions.agents]
                 if not aliases:
                     raise FleetError("no node could be reached")
+                found = in_parallel(aliases, lambda alias: sessions.call(alias, GetDaskVersion()))
+                if warning := mismatch(
+                    {alias: version for alias, version in found if isinstance(version, str)}
+                ):
+                    self._say(f"Warning: {warning}")
                 ips = {alias: address.ip for alias, address in find_addresses(sessions, aliases).items()}
                 head = aliases[0]
                 if ips[head] == "127.0.0.1" and not sessions.nodes[head].local:  # we must reach it too

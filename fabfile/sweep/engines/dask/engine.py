@@ -22,6 +22,7 @@ from .. import journals
 from ..base import Engine, LogPiece, Tick
 from ..ssh.capacity import capacity, refuse_misfits
 from .client import LIVE_FILE, Feeder, Placement
+from .versions import cannot_run_our_tasks, cluster_versions, mismatch, scheduler_version
 
 
 class DaskEngine(Engine):
@@ -59,6 +60,12 @@ class DaskEngine(Engine):
             raise FleetError(f"the run's copy of the code has gone. Use: resume --run {store.run.name}")
         if address := self.settings.get("scheduler"):
             with self._client(address, None) as client:
+                versions = cluster_versions(client)
+                if warning := mismatch(versions):
+                    workers = [version for name, version in versions.items() if name != "the scheduler"]
+                    if workers and all(map(cannot_run_our_tasks, workers)):
+                        raise FleetError(f"the workers are too old to read this machine's tasks. {warning}")
+                    self.say(f"Warning: {warning}")
                 if not client.nthreads():
                     self.say("The cluster has no worker yet. Waiting for one.")
                 Feeder(client, store, self.inventory.project.env, lambda _: {}, self.say).run(tick)
@@ -77,12 +84,17 @@ class DaskEngine(Engine):
 
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", "Sending large graph")
+        warnings.filterwarnings("ignore", "Mismatched versions")  # we name the one that matters
         client_type: Any = distributed.Client
         try:
             timeout = self.inventory.ssh.connect_timeout
             client = client_type(address, security=security, timeout=timeout, set_as_default=False)
         except (OSError, ValueError) as error:
             raise FleetError(f"cannot reach Dask's scheduler at {address}: {error}") from None
+        except Exception:  # another version may fail in any way
+            if why := mismatch({"the scheduler": scheduler_version(address, security, timeout)}):
+                raise FleetError(f"cannot talk to Dask's scheduler at {address}. {why}") from None
+            raise
         with client:
             yield client
 
