@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from ...common import children
 from ...protocol.request import handles
@@ -61,8 +62,9 @@ handles(RunProgram)(run)  # as a decorator it would hide the defaults from mypy
 @handles(ListJobs)
 def jobs(session: Session, name: str, cluster: str) -> JobListing:
     """It asks by name, since squeue fails on an id that it has forgotten."""
-    which = [f"--user={os.getuid()}", f"--name={name}", "--all", "--states=all", "--array"]
-    done = run(session, ["squeue", *which, "--format=%F|%K|%T|%N|%r"], env={CLUSTER_VARIABLE: cluster})
+    which = [f"--user={os.getuid()}", f"--name={name}", "--all", "--states=all"]
+    env = {CLUSTER_VARIABLE: cluster, "SLURM_BITSTR_LEN": "0"}  # or a long list of tasks is cut short
+    done = run(session, ["squeue", *which, "--format=%F|%K|%T|%N|%r"], env=env)
     if done is None or done["status"]:
         return {"jobs": [], "error": done["stderr"].strip() if done else "Slurm's squeue is not on the PATH"}
     listed = []
@@ -71,9 +73,20 @@ def jobs(session: Session, name: str, cluster: str) -> JobListing:
             cluster = line.split()[1]
         elif line[:1].isdigit() and line.count("|") >= 4:
             job, index, state, nodes, why = line.split("|", 4)
-            task = int(index) if index.isdigit() else None
-            listed.append(JobRow(id=job, task=task, state=state, nodes=nodes, reason=why, cluster=cluster))
+            listed += [
+                JobRow(id=job, task=task, state=state, nodes=nodes, reason=why, cluster=cluster)
+                for task in _tasks(index)
+            ]
     return {"jobs": listed, "error": None}
+
+
+def _tasks(indexes: str) -> list[int | None]:
+    """From text such as `1,4-8:2%3`. squeue's own --array hides tasks beyond the local cluster's MaxArraySize."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", indexes.partition("%")[0])
+    tasks: list[int | None] = []
+    for first, last, step in ranges:
+        tasks += range(int(first), int(last or first) + 1, int(step or 1))
+    return tasks or [None]
 
 
 @handles(GetDefaultClusters)
