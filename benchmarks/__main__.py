@@ -3,7 +3,7 @@ import sys
 
 from tabulate import tabulate
 
-from . import balance, gangs, logins, memory, throughput, transfer
+from . import balance, dashboard, gangs, logins, memory, throughput, transfer
 from .measure import Scoreboard
 
 BENCHMARKS = {
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "sync": transfer.sync,
     "collect": transfer.collect,
     "bench": gangs.repeat_overhead,
+    "dashboard": dashboard.large_run,
 }
 
 

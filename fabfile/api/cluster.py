@@ -1,5 +1,6 @@
 """`Cluster`, put together from one class for each area of the product."""
 
+from .dashboard import DashboardMethods
 from .files import FileMethods
 from .health import HealthMethods
 from .nodes import NodeMethods
@@ -17,6 +18,7 @@ class Cluster(
     RemoteMethods,
     SweepMethods,
     RunMethods,
+    DashboardMethods,
     WorkerMethods,
     TrainingMethods,
     HealthMethods,

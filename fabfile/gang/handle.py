@@ -34,7 +34,7 @@ class GangHandle(RunHandle):
         self._replaced_logs: set[str] = set()
 
     @property
-    def _reports(self) -> Reports:
+    def reports(self) -> Reports:
         stored: Reports = self.run.info["reports"]
         return stored if self.run.finished else stored | self._fresh
 
@@ -49,7 +49,7 @@ class GangHandle(RunHandle):
 
     def counts(self) -> Counts:
         self._store()
-        found = Counter(process_states(self.run, self._reports).values())
+        found = Counter(process_states(self.run, self.reports).values())
         return Counts(sum(found.values()), found["ok"], found["failed"], found["running"])
 
     def _store(self) -> None:
@@ -57,10 +57,10 @@ class GangHandle(RunHandle):
             # If a controller is attached, it knows more than the nodes, and stores that itself.
             with contextlib.suppress(RunBusyError, OSError), self.run.controlled():
                 if not self.run.finished:
-                    store_reports(self.run, self._reports)
+                    store_reports(self.run, self.reports)
 
     def collect(self) -> dict[str, str]:
-        return failures(self._on_each_node(self._collect))
+        return failures(self._on_each_node(self.collect_from))
 
     def stop(self) -> dict[str, str]:
         return failures(self._on_each_node(lambda agent: self._fetch_logs(agent, self._ask(agent, StopGang))))
@@ -85,12 +85,12 @@ class GangHandle(RunHandle):
         warned: set[str] = set()
         with SessionPool(self.run.nodes(self.inventory), self.inventory.ssh) as sessions:
             while True:
-                errors = failures(sessions.each(self._collect, keep=follow))
+                errors = failures(sessions.each(self.collect_from, keep=follow))
                 self._store()
                 for alias in sorted(errors.keys() - warned):
                     self.say(f"{alias}: {errors[alias]}")
                 warned |= errors.keys()
-                states = process_states(self.run, self._reports)
+                states = process_states(self.run, self.reports)
                 states = {only: states[only]} if only else states
                 for each, state in states.items():
                     if self._log(each).exists() and (not failed or state == "failed"):
@@ -102,7 +102,7 @@ class GangHandle(RunHandle):
                 time.sleep(_FOLLOW_PAUSE)
 
     def _process_called(self, name: str) -> str:
-        names = process_states(self.run, self._reports)
+        names = process_states(self.run, self.reports)
         for candidate in (name, f"worker-{name}"):
             if candidate in names:
                 return candidate
@@ -111,7 +111,7 @@ class GangHandle(RunHandle):
     def _log(self, name: str) -> Path:
         return self.run.path / "logs" / f"{safe_name(name)}.log"
 
-    def _collect(self, agent: AgentClient) -> None:
+    def collect_from(self, agent: AgentClient) -> None:
         self._fetch_logs(agent, self._ask(agent))
 
     def _fetch_logs(self, agent: AgentClient, report: Report) -> None:

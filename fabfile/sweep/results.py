@@ -58,7 +58,7 @@ def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
             "started": record["started"],
             "wall_s": record.get("wall_s"),
             "max_rss_mb": record.get("max_rss_mb"),
-            "result": _parse(record["last_line"]) if "last_line" in record else None,
+            "result": parse_result(record["last_line"]) if "last_line" in record else None,
         }
         yield row | {"note": record["note"]} if "note" in record else row
 
@@ -73,7 +73,7 @@ def records_with(store: Store, key: str) -> Iterator[AttemptRecord]:
                     yield json.loads(line)
 
 
-def _parse(line: str) -> Any:
+def parse_result(line: str) -> Any:
     try:
         result = json.loads(line)
         return None if line.count("[") + line.count("{") > 100 and _depth(result) > 100 else result

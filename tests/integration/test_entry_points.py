@@ -71,6 +71,8 @@ def test_installed_it_works_in_an_empty_folder_and_in_users_own_tasks(fleet, clo
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(clone)
     assert not (site / "fabfile").exists()
+    packed, ours = (root / "dashboard/static" for root in (site / "fabfleet", REPOSITORY / "fabfile"))
+    assert {path.name for path in packed.rglob("*")} == {path.name for path in ours.rglob("*")}
 
     fleet.run("init", program=[env / "bin/fabfleet"])
     fleet.run("scatter", "--configs", "sweep.yaml", program=[env / "bin/fabfleet"])

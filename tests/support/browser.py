@@ -7,12 +7,16 @@ from .waiting import need
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
+def launch_chromium(playwright):
+    return playwright.chromium.launch(executable_path=need("chromium"), args=_QUIET)
+
+
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=need("chromium"), args=_QUIET)
+        chromium = launch_chromium(playwright)
         yield chromium
         chromium.close()
 

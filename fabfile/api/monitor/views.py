@@ -1,0 +1,106 @@
+"""One run as the dashboard follows it: its table, and what its nodes have last said."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ...gang.handle import GangHandle
+from ...runs.folder import RunFolder
+from ..base import Scope
+from ..handles import open_handle
+from .charts import Span
+from .files import file_end
+from .polling import Answer, Poller
+from .small_tables import BenchTable, GangTable, ListTable
+from .table import Row, Table
+
+LOG_BYTES = 100_000
+
+
+class RunView:
+    """Use it under `lock`. As it stands it asks no node, which suits a benchmark."""
+
+    def __init__(self, folder: RunFolder, scope: Scope, poller: Poller) -> None:
+        """It reads nothing large, since other runs' pages wait for it."""
+        self.folder, self._scope, self._poller = folder, scope, poller
+        self.lock = threading.Lock()
+        self.changing = threading.Lock()
+        """Held while this process stops, resumes or collects the run, so that those wait for each other."""
+        self.engine: str | None = None
+        self.used = time.monotonic()
+        self.answers: dict[str, Answer[Any]] = {}
+        """By node or scheduler."""
+        self.table: Table = (BenchTable if folder.kind == "bench" else ListTable)(folder)
+
+    def refresh(self) -> None:
+        self.table.refresh()
+
+    def counts(self) -> dict[str, int]:
+        return asdict(open_handle(self.folder, self._scope).counts())
+
+    def times(self) -> dict[str, float | None]:
+        elapsed = None if self.folder.finished else time.time() - self.folder.info["created"]
+        return {"elapsed_s": elapsed, "seconds_left": None}
+
+    @property
+    def is_asking(self) -> bool:
+        return any(answer.is_awaited for answer in self.answers.values())
+
+    def stale(self) -> list[dict[str, Any]]:
+        return [
+            {"source": source, "error": answer.error, "age_s": answer.age_s}
+            for source, answer in self.answers.items()
+            if answer.is_stale
+        ]
+
+    def log(self, number: int) -> tuple[bytes, int]:
+        """The log's last bytes, and how many come before them."""
+        return file_end(self.folder.path, self.table.log_path(number), LOG_BYTES)
+
+    def running(self) -> Sequence[int]:
+        return self.table.select(state="running")
+
+    def details(self, number: int) -> Row:
+        return self.table.row(number)
+
+    def newsworthy(self, count: int) -> Sequence[int]:
+        """The cells whose curves the run's page shows."""
+        return []
+
+    def metrics(self, number: int) -> list[dict[str, Any]]:
+        return []
+
+    def spans(self) -> list[Span]:
+        return []
+
+
+class GangView(RunView):
+    def __init__(self, folder: RunFolder, scope: Scope, poller: Poller) -> None:
+        super().__init__(folder, scope, poller)
+        self._handle = GangHandle(folder, scope.inventory, scope.say)
+        self.table = GangTable(self._handle)
+
+    def refresh(self) -> None:
+        self.folder.reload()
+        inventory, handle = self._scope.inventory, self._handle
+        self.answers = {
+            node.alias: self._poller.of_node(node, inventory.ssh, self.folder.id, handle.probe)
+            for node in ([] if self.folder.finished else self.folder.nodes(inventory))
+        }
+        if self.answers and all(handle.reports.get(alias, {}).get("ending") for alias in self.answers):
+            handle.counts()  # notes in run.json that it has ended, as `status` would
+        self.table.refresh()
+
+    def counts(self) -> dict[str, int]:
+        return self.table.counts()
+
+    def log(self, number: int) -> tuple[bytes, int]:
+        inventory, alias = self._scope.inventory, self.table.row(number)["node"]
+        for node in self.folder.nodes(inventory):
+            if node.alias == alias:
+                self._poller.of_node(node, inventory.ssh, (self.folder.id, "logs"), self._handle.collect_from)
+        return super().log(number)

@@ -1,0 +1,1 @@
+"""The live page: a web server on loopback, and a client of api/."""
