@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ _MOST_LANES = 48
 _GRID = 120, 50
 _TIME_STEPS = 400
 _SAMPLE = 2000
+_REPEAT_KEY = re.compile(r"params\.(seed|trial|repeat|rep|replicate)")
 _STEP_KEYS = ("step", "global_step", "iteration", "iter", "epoch")
 
 Span = tuple[str, int, float, float, str, str]
@@ -46,13 +48,12 @@ def _choose_keys(table: Table, x: str, y: str, by: str) -> dict[str, Any]:
     fields = [key for key in numeric if PARAMS + key.removeprefix(RESULT) not in table.params] + own
     keys = [*table.params, *fields, *(["node"] if "node" in table.own_keys else [])]
     if x not in keys:
-        rows = [table.row(number) for number in _sample(table.numbers)[:500]]
-        variety = {key: len({plain(row.get(key)) for row in rows}) for key in table.params}
-        ranked = sorted(variety, key=lambda key: (key == PARAMS + "seed", table.params[key] is None, -variety[key]))
-        ranked.sort(key=lambda key: variety[key] == 1)
-        x = (ranked or keys[-1:] or [""])[0]
-        few = [key for key in ranked[1:] if 1 < variety[key] <= _MOST_SERIES and key != PARAMS + "seed"]
-        by = by or next(iter(few), "")
+        some = _sample(table.numbers)
+        variety = {key: len(set(map(plain, table.values(key, some)))) for key in table.params}
+        varying = [key for key in variety if variety[key] > 1 and not _REPEAT_KEY.fullmatch(key)]
+        varying.sort(key=lambda key: (table.params[key] is None, -variety[key]))
+        x = (varying or keys or [""])[0]
+        by = by or next((key for key in varying[:0:-1] if variety[key] <= _MOST_SERIES), "")
     return {
         "x": x,
         "y": y if y in fields else next(iter(fields), None),

@@ -89,7 +89,7 @@ class Monitor:
             with self._view(folder) as view:
                 return self._line(view.folder, view)
         counts = view.counts() if view else asdict(open_handle(folder, self._scope).counts())
-        is_going = counts["running"] or folder.has_controller if not folder.finished else False
+        is_going = view and (counts["running"] or view.has_controller)
         usual = "finished" if folder.finished else "running" if is_going else "unfinished"
         state = folder.info.get("state") or usual
         return {"run": folder.name, "kind": folder.kind, "state": state, "created": folder.info["created"]} | counts
@@ -102,7 +102,7 @@ class Monitor:
             if not folder.finished:
                 with self._view(folder) as view:
                     lines.append(self._line(view.folder, view))
-                    for row in map(view.table.row, view.running()):
+                    for row in map(view.row, view.running()):
                         shown = {key: row.get(key) for key in ("name", "age_s", "slow")}
                         work[row["node"]].append(shown | {"run": folder.name, "gpus": row.get("gpu_ids", [])})
             elif place < _RECENT_RUNS:
@@ -122,11 +122,12 @@ class Monitor:
             is_idle = folder.finished or (line["state"] != "running" and not view.is_asking)
             return line | view.times() | {
                 "engine": view.engine,
-                "attached": not folder.finished and folder.has_controller,
+                "attached": view.has_controller,
                 "is_over": folder.finished,
                 "is_asking": view.is_asking,
                 "can_resume": folder.kind == "sweep" and is_idle and bool(line["queued"] or line["failed"]),
                 "stale": view.stale(),
+"problem": view.problem(),
             }
 
     def cells(
@@ -135,7 +136,7 @@ class Monitor:
         with self._view(self._folder(run)) as view:
             table = view.table
             numbers = table.in_order(table.select(state=state, find=find, where=where), sort, bool(down))
-            return table.page(numbers, Value(page, "page").count())
+            return table.page(numbers, Value(page, "page").count(), view.row)
 
     def plot(self, run: str, x: str = "", y: str = "", by: str = "", find: str = "", where: str = "") -> Document:
         with self._view(self._folder(run)) as view:
@@ -148,20 +149,21 @@ class Monitor:
     def curves(self, run: str, metric: str = "") -> Document:
         with self._view(self._folder(run)) as view:
             names, numbers = view.table.column("name"), sorted(view.newsworthy(_MOST_CURVES))
-            return charts.curves({names[number]: view.metrics(number) for number in numbers}, metric)
+            curves = charts.curves({names[number]: view.metrics(number) for number in numbers}, metric)
+            return curves | {"is_live": not set(numbers).isdisjoint(view.running())}
 
     def cell(self, run: str, cell: str, metric: str = "") -> Document:
         with self._view(self._folder(run)) as view:
             number, is_sweep = view.table.number_of(cell), view.folder.kind == "sweep"
             row, (log, skipped) = view.details(number), view.log(number)
             state, root = row["state"], f"cells/{cell}"
-            files = list_files(view.folder.path, root) if is_sweep and state not in ("queued", "running") else []
+            files = list_files(view.folder.path, root) if is_sweep and "source" not in row and state != "queued" else []
             facts = ("state", "node", "gpus", "age_s", "memory_mb", "exit_code", "attempts", "note")
             return {key: plain(row.get(key)) for key in facts} | {
                 "params": {key.removeprefix(PARAMS): plain(row[key]) for key in view.table.params if key in row},
                 "result": {key.removeprefix("result."): plain(row[key]) for key in view.table.fields if key in row},
                 "slow": bool(row.get("slow")),
-                "stale": next((each for each in view.stale() if state == "running" and each["source"] == row["node"]), None),
+                "stale": next((each for each in view.stale() if each["source"] == row.get("source", state == "running" and row["node"])), None),
                 "log": _log_text(log),
                 "log_skipped": skipped,
                 "curves": charts.curves({cell: view.metrics(number)}, metric),

@@ -39,6 +39,7 @@ class Answer(Generic[T]):
     due: float = field(default_factory=time.monotonic)
     wanted: float = 0
     pause: float = _PAUSE
+    tried: threading.Event = field(default_factory=threading.Event)
 
     @property
     def is_awaited(self) -> bool:
@@ -58,6 +59,7 @@ class Answer(Generic[T]):
             self.value, self.error, self.answered = self.ask(), None, time.monotonic()
         except (FleetError, OSError) as error:
             self.error, pause = str(error), max(pause, _RETRY_PAUSE)
+        self.tried.set()
         # A first answer includes the login, which says nothing of what the question costs.
         rest = 0 if is_first and not is_costly else (time.monotonic() - began) / _WORK_SHARE
         self.due = time.monotonic() + max(pause, rest if is_costly else min(rest, _LONGEST_PAUSE))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...bench import rows as bench_rows
@@ -28,7 +28,10 @@ class ListTable(Table):
             note_keys(self.fields, {key: value for key, value in row.items() if key.startswith(RESULT)})
 
     def column(self, key: str) -> Sequence[Any]:
-        return [row.get(key) for row in self._rows]
+        return self.values(key, self.numbers)
+
+    def values(self, key: str, numbers: Iterable[int]) -> list[Any]:
+        return [self._rows[number].get(key) for number in numbers]
 
     def row(self, number: int) -> Row:
         return self._rows[number]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,18 @@ def _record_or_none(line: bytes) -> Any:
     return None
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Loading a large run makes many objects and no cycles. Searching them for cycles took a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class SweepTable(Table):
     own_keys = ("name", "state", "node", "gpus", "age_s", "memory_mb", "last_line")
 
@@ -82,7 +95,7 @@ class SweepTable(Table):
         return None
 
     def _load(self, version: object) -> None:
-        self._version, self.store = version, Store(self.folder)
+        self.store = Store(self.folder)
         self.store.records = self._records = _FollowedRecords(self.folder.state / "records.jsonl")
         cells = self.store.cells
         self.numbers = [number for number, cell in enumerate(cells) if not cell.retired]
@@ -90,6 +103,7 @@ class SweepTable(Table):
         self._states = ["retired" if cell.retired else "queued" for cell in cells]
         self._results: dict[int, Row] = {}
         self._unparsed: set[int] = set()
+        self._taken: tuple[int, float | None] = 0, None
         self._dropped: set[int] = set()
         self._columns: dict[str, list[Any]] = {}
         self.params, self.fields, self.live = {}, {}, {}
@@ -97,11 +111,13 @@ class SweepTable(Table):
         self._is_nested = any(isinstance(value, dict) for cell in shapes for value in cell.params.values())
         for cell in cells if self._is_nested else shapes:
             note_keys(self.params, flatten(cell.params, "params", {}))
+        self._version = version
 
     def refresh(self) -> None:
         self.folder.reload()
         if (version := self._plan_version()) != self._version:
-            self._load(version)
+            with _no_garbage_collection():
+                self._load(version)
         vars(self.store).pop("cursors", None)
         records, states, dropped = self._records, self._states, self.store.dropped
         records.read_on()
@@ -118,7 +134,7 @@ class SweepTable(Table):
         self._unparsed |= changed
         for key, column in self._columns.items():
             if key not in self.params:
-                for number, value in zip(changed, self._values(key, changed), strict=True):
+                for number, value in zip(changed, self.values(key, changed), strict=True):
                     column[number] = value
         # Some each time, so that every key turns up as a column before long.
         for number in list(itertools.islice(self._unparsed, _BATCH)):
@@ -153,7 +169,7 @@ class SweepTable(Table):
                 self._results[number] = flat
         return self._results.get(number, {})
 
-    def _values(self, key: str, numbers: Any) -> list[Any]:
+    def values(self, key: str, numbers: Iterable[int]) -> list[Any]:
         cells, verdicts, details = self.store.cells, self._records.verdicts, self._records.details
         if key in self.params and not self._is_nested:
             name = key.removeprefix(PARAMS)
@@ -174,7 +190,7 @@ class SweepTable(Table):
         if key == "name":
             return self._names
         if key != "state" and key not in self._columns:
-            self._columns[key] = self._values(key, range(len(self._names)))
+            self._columns[key] = self.values(key, range(len(self._names)))
         column = self._states if key == "state" else self._columns[key]
         if patches := {number: row[key] for number, row in self.live.items() if key in row}:
             column = column.copy()
@@ -183,7 +199,7 @@ class SweepTable(Table):
         return column
 
     def row(self, number: int) -> Row:
-        row: Row = {key: self._values(key, [number])[0] for key in self.own_keys[2:]}
+        row: Row = {key: self.values(key, [number])[0] for key in self.own_keys[2:]}
         row |= {"name": self._names[number], "state": self._states[number]}
         flatten(self.store.cells[number].params, "params", row)
         return row | self._result(number) | self.live.get(number, {})
@@ -202,6 +218,14 @@ class SweepTable(Table):
             if row["state"] == "running":
                 spans.append((row["node"], row["slot"], now - row["age_s"], now, "running", names[number]))
         return spans
+
+    def seconds_taken(self) -> float | None:
+        """From the first start to the last end."""
+        verdicts, details = self._records.verdicts, self._records.details
+        if self._taken[0] != self._records.end and verdicts:
+            last = max(details[number][0] + verdict.wall for number, verdict in verdicts.items())
+            self._taken = self._records.end, last - min(details[number][0] for number in verdicts)
+        return self._taken[1]
 
     def last_to_end(self, count: int) -> list[int]:
         ended = (number for number in reversed(self._records.details) if number < len(self._states))

@@ -6,7 +6,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...config.condition import Condition
@@ -56,6 +56,10 @@ class Table(ABC):
     @abstractmethod
     def column(self, key: str) -> Sequence[Any]:
         """By number."""
+
+    @abstractmethod
+    def values(self, key: str, numbers: Iterable[int]) -> list[Any]:
+        """Of these rows, as they are recorded."""
 
     @abstractmethod
     def row(self, number: int) -> Row: ...
@@ -115,10 +119,10 @@ class Table(ABC):
             having = sorted(sorted(having), key=lambda number: sort_key(values[number]), reverse=descending)
         return having + [number for number in numbers if is_missing(values[number])]
 
-    def page(self, numbers: Sequence[int], page: int) -> dict[str, Any]:
+    def page(self, numbers: Sequence[int], page: int, row_of: Callable[[int], Row]) -> dict[str, Any]:
         pages = max(1, math.ceil(len(numbers) / PAGE_ROWS))
         first = (min(page, pages) - 1) * PAGE_ROWS
-        rows = [self.row(number) for number in numbers[first : first + PAGE_ROWS]]
+        rows = [row_of(number) for number in numbers[first : first + PAGE_ROWS]]
         fields = [key for key in self.fields if PARAMS + key.removeprefix(RESULT) not in self.params]
         own = [key for key in self.own_keys[2:] if any(row.get(key) is not None for row in rows)]
         keys = ["name", "state", *list(self.params)[:_COLUMNS_SHOWN], *fields[:_COLUMNS_SHOWN], *own]

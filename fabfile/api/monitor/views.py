@@ -47,6 +47,11 @@ class RunView:
         return {"elapsed_s": elapsed, "seconds_left": None}
 
     @property
+    def has_controller(self) -> bool:
+        """Apart from this process, which takes the run's lock only for a moment."""
+        return not (self.folder.finished or self.changing.locked()) and self.folder.has_controller
+
+    @property
     def is_asking(self) -> bool:
         return any(answer.is_awaited for answer in self.answers.values())
 
@@ -65,7 +70,17 @@ class RunView:
         return self.table.select(state="running")
 
     def details(self, number: int) -> Row:
-        return self.table.row(number)
+        return self.row(number)
+
+    def row(self, number: int) -> Row:
+        row = self.table.row(number)
+        return row | {"slow": self.is_slow(number, row)}
+
+    def is_slow(self, number: int, row: Row) -> bool:
+        return False
+
+    def problem(self) -> str | None:
+        return None
 
     def newsworthy(self, count: int) -> Sequence[int]:
         """The cells whose curves the run's page shows."""

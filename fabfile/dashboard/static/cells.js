@@ -34,9 +34,12 @@ function Value({ column: { key, numeric }, row }) {
   return html`<td class=${numeric ? "number" : key === "last_line" ? "line" : ""} title=${text.length > 24 ? text : null}>${text}</td>`;
 }
 
-export function CellTable({ route, run, seconds }) {
+export function CellTable({ route, run, seconds, onShown }) {
   const { state, find, where, sort, down, page } = route, noun = NOUNS[run.kind] ?? "process";
   const poll = usePoll("cells", { run: route.run, state, find, where, sort, down, page }, seconds);
+  useEffect(() => {
+    if (!poll.loading) onShown();
+  }, [poll.loading]);
   const states = ["running", "ok", "failed", "queued", "dropped"].filter((each) => run[each] || each === state);
   const tools = html`
     <div class="tabs" role="group" aria-label="State">
@@ -44,7 +47,7 @@ export function CellTable({ route, run, seconds }) {
         <button aria-pressed=${each == state} onClick=${() => amend({ state: each, page: null })}>${each ?? "all"} <small>${count(run[each ?? "total"])}</small></button>`)}
     </div>
     <${Filter} name="find" value=${find} label="Find by name" hint="Find by name  ( / )" eager />
-    <${Filter} name="where" value=${where} label="Condition" hint="Where, as in n >= 100" />`;
+    <${Filter} name="where" value=${where} label="Condition" hint="Where: n >= 100" />`;
   function table({ columns, rows, matched, first, page, pages }) {
     if (!rows.length) {
       const clear = html`<a href=${linkHere({ state: null, find: null, where: null })}>Clear the filters</a>`;
@@ -54,7 +57,7 @@ export function CellTable({ route, run, seconds }) {
     return html`
       <div class="scroll"><table class="picks">
         <thead><tr>${columns.map((column) => html`<${Heading} key=${column.key} column=${column} route=${route} />`)}</tr></thead>
-        <tbody>${rows.map((row) => html`<tr key=${row.name} onClick=${pick(row)}>${columns.map((column) => html`<${Value} column=${column} row=${row} />`)}</tr>`)}</tbody>
+        <tbody>${rows.map((row) => html`<tr key=${row.name} class=${row.state === "running" ? "provisional" : ""} onClick=${pick(row)}>${columns.map((column) => html`<${Value} column=${column} row=${row} />`)}</tr>`)}</tbody>
       </table></div>
       <footer>
         <span class="note">${count(first + 1)}–${count(first + rows.length)} of ${count(matched)}</span>

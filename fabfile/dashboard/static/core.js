@@ -48,14 +48,15 @@ export async function post(name, body) {
   }
 }
 
-// Asks again `seconds` after each answer, and not at all while the tab is hidden.
+// Asks again `seconds` after each answer, and not at all while the tab is hidden or `seconds` is null.
 // `error` is the server's refusal, and `lost` says that there was no answer. The last data is kept through both.
 export function usePoll(name, values, seconds) {
-  const url = address(name, values);
+  const url = seconds == null ? null : address(name, values);
   const [state, setState] = useState({});
   const pause = useRef();
   pause.current = seconds;
   useEffect(() => {
+    if (!url) return;
     let timer, last, turn = 0;
     async function ask() {
       clearTimeout(timer);

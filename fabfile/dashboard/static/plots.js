@@ -51,13 +51,14 @@ export function CurveChart({ curves, height, onPick }) {
 export const MetricChoice = ({ curves }) => curves?.metric && html`
   <${Choice} label="Metric" value=${curves.metric} options=${curves.metrics.map((key) => ({ key, label: key }))} onChange=${(metric) => amend({ metric })} />`;
 
-export function Curves({ route, seconds, running }) {
+export function Curves({ route, seconds }) {
   const poll = usePoll("curves", { run: route.run, metric: route.metric }, seconds);
   const chart = (curves) => curves.series.length
     ? html`
       <${CurveChart} curves=${curves} height=${230} onPick=${openCell} />
       <footer><${Legend} entries=${curves.series.map(({ cell }, at) => ({ label: cell, color: seriesColor(at), href: linkHere({ cell }) }))} /></footer>`
     : html`<${Empty} title="No curves">Cells that print JSON lines as they go, such as <code>{"step": 3, "loss": 0.4}</code>, are drawn here.<//>`;
+  const running = poll.data?.is_live;
   const note = poll.data?.series.length > 0 && (running ? "the oldest running cells" : "the last cells to end");
   return html`<${Card} title=${running ? "Live curves" : "Curves"} note=${note} tools=${html`<${MetricChoice} curves=${poll.data} />`}><${Panel} poll=${poll}>${chart}<//><//>`;
 }

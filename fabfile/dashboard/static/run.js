@@ -2,14 +2,17 @@
 
 import { CellDrawer } from "./cell.js";
 import { CellTable } from "./cells.js";
-import { count, duration, html, moment, usePoll } from "./core.js";
+import { count, duration, html, moment, usePoll, useState } from "./core.js";
 import { Action, Figure, Notice, Page, Progress, State, staleText } from "./parts.js";
 import { Curves, ResultPlot, Timeline } from "./plots.js";
 
 // A larger run is asked less often, so that watching it takes little from its controller.
 const pause = (run, secondsPer100k) => (run.is_over ? 5 : 2) + ((run.total ?? 0) / 1e5) * secondsPer100k;
 
-function overview(route, run) {
+function Overview({ route, run }) {
+  // The charts take the server longer, so they let the table go first.
+  const [hasTable, setHasTable] = useState(false);
+  const chartPause = (secondsPer100k) => (hasTable ? pause(run, secondsPer100k) : null);
   const isSweep = run.kind === "sweep", target = { run: run.run };
   const about = [run.kind, run.engine, `started ${moment(run.created)}`, !run.is_over && (run.attached ? "controller attached" : "detached")];
   return html`
@@ -22,6 +25,7 @@ function overview(route, run) {
           Its processes are ended on every node. What has finished is kept.<//>
       </div>
     </header>
+    ${run.problem && html`<${Notice} kind="bad">${run.problem}<//>`}
     ${run.stale.slice(0, 5).map((each) => html`<${Notice} kind="warn"><b>${each.source}</b> ${staleText(each)}<//>`)}
     ${run.stale.length > 5 && html`<${Notice} kind="warn">${count(run.stale.length - 5)} more nodes do not answer. <a href="#fleet">See the fleet.</a><//>`}
     <section class="card summary" aria-label="Summary">
@@ -37,15 +41,15 @@ function overview(route, run) {
     </section>
     ${(isSweep || run.kind === "bench") && html`
       <div class="pair">
-        <${ResultPlot} route=${route} seconds=${pause(run, 30)} />
-        ${isSweep && html`<${Curves} route=${route} seconds=${pause(run, 5)} running=${run.running} />`}
+        <${ResultPlot} route=${route} seconds=${chartPause(30)} />
+        ${isSweep && html`<${Curves} route=${route} seconds=${chartPause(5)} />`}
       </div>`}
-    ${isSweep && html`<${Timeline} route=${route} seconds=${pause(run, 30)} />`}
-    <${CellTable} route=${route} run=${run} seconds=${pause(run, route.where || route.sort ? 30 : 5)} />
+    ${isSweep && html`<${Timeline} route=${route} seconds=${chartPause(30)} />`}
+    <${CellTable} route=${route} run=${run} seconds=${pause(run, route.where || route.sort ? 30 : 5)} onShown=${() => setHasTable(true)} />
     ${route.cell && html`<${CellDrawer} key=${route.cell} route=${route} />`}`;
 }
 
 export function RunPage({ route }) {
   const poll = usePoll("run", { run: route.run }, (run) => (run.is_asking ? 0.5 : pause(run, 1)));
-  return html`<${Page} poll=${poll}>${(run) => overview(route, run)}<//>`;
+  return html`<${Page} poll=${poll}>${(run) => html`<${Overview} route=${route} run=${run} />`}<//>`;
 }
