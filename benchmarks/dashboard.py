@@ -38,7 +38,9 @@ def _fleet_and_page() -> Iterator[tuple[Rig, Page]]:
     ):
         fleet.grow(4, slots=2)
         grid = {"n": {"range": _CELLS // 1000}, "method": ["a", "b", "c", "d"], "trial": {"range": 250}}
-        fleet.write("sweep.yaml", {"command": """echo '{"loss": {n}.{trial}, "draw": {seed}}'""", "grid": grid})
+        fleet.write(
+            "sweep.yaml", {"command": """echo '{"loss": {n}.{trial}, "draw": {seed}}'""", "grid": grid}
+        )
         expect.set_options(timeout=120_000)
         yield fleet, browser.new_page(viewport={"width": 1440, "height": 1200})
 
@@ -78,7 +80,11 @@ def _slowdown(board: Scoreboard, fleet: Rig, page: Page) -> None:
 
 def _first_view(board: Scoreboard, fleet: Rig, page: Page) -> None:
     """Each time the server is new, and has read nothing of the run."""
-    samples: dict[str, list[float]] = {"counts and table": [], "also every chart": [], "then sorted by a result": []}
+    samples: dict[str, list[float]] = {
+        "counts and table": [],
+        "also every chart": [],
+        "then sorted by a result": [],
+    }
     usable, whole, sorting = samples.values()
     for _ in range(board.runs):
         with contextlib.closing(Served(fleet)) as served:
@@ -87,14 +93,18 @@ def _first_view(board: Scoreboard, fleet: Rig, page: Page) -> None:
             page.goto(served.url + "#run?run=large", wait_until="commit")
             page.wait_for_function("() => document.querySelectorAll('tbody tr').length > 0")
             usable.append(time.perf_counter() - began)
-            page.wait_for_function("() => !document.querySelector('.loading') && document.querySelector('canvas')")
+            page.wait_for_function(
+                "() => !document.querySelector('.loading') && document.querySelector('canvas')"
+            )
             whole.append(time.perf_counter() - began)
             expect(page.get_by_text(f"of {_CELLS:,}")).to_have_count(2)
             expect(page.locator("canvas")).to_have_count(2)
             least = min(fleet.rows(), key=lambda row: row["result"]["draw"])["name"]
             began = time.perf_counter()
             page.get_by_role("button", name="draw").click()
-            page.wait_for_function("name => document.querySelector('tbody th').textContent === name", arg=least)
+            page.wait_for_function(
+                "name => document.querySelector('tbody th').textContent === name", arg=least
+            )
             sorting.append(time.perf_counter() - began)
             page.goto("about:blank")
     medians = board.show(f"Opening the page of a run with {_CELLS:,} cells", samples, "s")

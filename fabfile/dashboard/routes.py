@@ -92,4 +92,6 @@ def application(monitor: Monitor, token: str) -> Starlette:
         _changing(monitor.resume),
         Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True, follow_symlink=True)),
     ]
-    return Starlette(routes=[Mount(f"/{token}", routes=routes)], exception_handlers={FleetError: _refuse, OSError: _refuse})
+    return Starlette(
+        routes=[Mount(f"/{token}", routes=routes)], exception_handlers={FleetError: _refuse, OSError: _refuse}
+    )

@@ -18,7 +18,10 @@ TRAP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 def serve(fleet, page):
     """The page may load nothing from elsewhere, break none of its own policy, and send no Referer."""
     served, faults = [], []
-    page.on("console", lambda message: re.search("Content.Security|Trusted", message.text) and faults.append(message.text))
+    page.on(
+        "console",
+        lambda message: re.search("Content.Security|Trusted", message.text) and faults.append(message.text),
+    )
     page.on("request", lambda request: request.url.startswith(served[0].url) or faults.append(request.url))
     page.on("request", lambda request: request.headers.get("referer") and faults.append(request.headers))
 
@@ -72,7 +75,10 @@ def test_a_finished_run_sorts_filters_plots_and_keeps_its_view_in_the_link(fleet
     page.get_by_role("link", name="my run").click()
     expect(figure(page, "Done")).to_have_text("30 of 30")
     expect(names(page)).to_have_text([f"c{i}" for i in range(25)])
-    plot, timeline = page.get_by_role("img", name="square against i"), page.get_by_role("img", name="Cells over time")
+    plot, timeline = (
+        page.get_by_role("img", name="square against i"),
+        page.get_by_role("img", name="Cells over time"),
+    )
     assert painted(plot, "series0") > 100 and painted(timeline, "ok") > 100 and painted(timeline, "failed")
     expect(page.get_by_text("Not shown: 1 failed.")).to_be_visible()
     page.get_by_role("button", name="Next").click()
@@ -115,10 +121,16 @@ def test_a_finished_run_sorts_filters_plots_and_keeps_its_view_in_the_link(fleet
     expect(body).to_have_css("background-color", "rgb(244, 245, 248)")
 
     page.set_viewport_size({"width": 360, "height": 700})
-    for key, shown in (("k", timeline), ("f", page.get_by_text("Slots", exact=True)), ("r", page.get_by_role("table"))):
+    for key, shown in (
+        ("k", timeline),
+        ("f", page.get_by_text("Slots", exact=True)),
+        ("r", page.get_by_role("table")),
+    ):
         page.keyboard.press(key)
         expect(shown).to_be_visible()
-        wait_until(lambda: page.evaluate("() => document.documentElement.scrollWidth") == 360, "no sideways scroll")
+        wait_until(
+            lambda: page.evaluate("() => document.documentElement.scrollWidth") == 360, "no sideways scroll"
+        )
 
 
 @pytest.mark.parametrize("attached", [False, True], ids=["detached", "attached"])
@@ -174,7 +186,10 @@ def test_names_parameters_logs_and_files_never_run_as_script(fleet, page, serve)
         f"import json, pathlib, sys\nfor name, text in {files}.items(): pathlib.Path(sys.argv[1], name).write_text(text)\n"
         f"for n in (1, 2): print(json.dumps({{sys.argv[2]: n, 'text': sys.argv[2], 'nan': float('nan')}}))",
     )
-    fleet.write("s.yaml", {"command": [sys.executable, "cell.py", "{out}", "{p}"], "cells": [{"p": TRAP}], "name": "c"})
+    fleet.write(
+        "s.yaml",
+        {"command": [sys.executable, "cell.py", "{out}", "{p}"], "cells": [{"p": TRAP}], "name": "c"},
+    )
     fleet.run("scatter", "--run", "r", "--configs", "s.yaml")
     served = serve("#run?run=r")
     expect(row(page, "c").locator("td")).to_contain_text(["ok", TRAP, "2", TRAP, "NaN"])

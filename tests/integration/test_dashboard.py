@@ -84,7 +84,14 @@ def test_every_request_needs_the_token_our_host_and_our_origin(fleet, trace, ser
     assert client.send("/api/stop", "POST", body, Origin=client.origin).status == 403
     assert client.send(stop, "POST", body).status == 403
     assert client.send(stop + "?run=r").status in (404, 405)
-    for bad in ("", "[]", "{}", '{"run": "r", "cell": ""}', '{"run": "r", "cell": null}', '{"run": "r", "x": "y"}'):
+    for bad in (
+        "",
+        "[]",
+        "{}",
+        '{"run": "r", "cell": ""}',
+        '{"run": "r", "cell": null}',
+        '{"run": "r", "x": "y"}',
+    ):
         assert client.send(stop, "POST", bad, Origin=client.origin).status == 400
     assert run.status().state == "running"
     assert client.post("stop", run="r").status == 200
@@ -95,7 +102,9 @@ def test_no_path_or_link_leaves_the_runs_folder(fleet, serve):
     fleet.add_local("a")
     secret = fleet.write("private/secret.png", "SECRET")
     command = 'cd "{out}"; mkdir sub; echo mine > sub/page.html; echo "<svg/>" > a.svg; echo said'
-    run = Cluster().scatter({"command": command, "cells": [{"i": 0}, {"i": 1}], "name": "c{i}"}, name="r", wait=True)
+    run = Cluster().scatter(
+        {"command": command, "cells": [{"i": 0}, {"i": 1}], "name": "c{i}"}, name="r", wait=True
+    )
     cell, client = run.folder / "cells/c0", serve()
     (cell / "link.png").symlink_to(secret)
     (cell / "folder").symlink_to(secret.parent)
@@ -104,8 +113,20 @@ def test_no_path_or_link_leaves_the_runs_folder(fleet, serve):
     (cell / "fabfleet.log").symlink_to(secret)
     (run.folder / "cells/c1").rename(run.folder / "moved")
     (run.folder / "cells/c1").symlink_to(secret.parent)
-    inside_cell = ("link.png", "folder/secret.png", "pipe.png", "sub", "../../../../private/secret.png", "a\0")
-    for path in (*(f"cells/c0/{each}" for each in inside_cell), "cells/c1/secret.png", secret, "state/run.json"):
+    inside_cell = (
+        "link.png",
+        "folder/secret.png",
+        "pipe.png",
+        "sub",
+        "../../../../private/secret.png",
+        "a\0",
+    )
+    for path in (
+        *(f"cells/c0/{each}" for each in inside_cell),
+        "cells/c1/secret.png",
+        secret,
+        "state/run.json",
+    ):
         assert client.ask("file", run="r", path=path).status == 400, path
     for name in ("..", "../results/r", run.folder, "r\0", "x" * 5000):
         assert client.ask("file", run=name, path="cells/c0/a.svg").status == 400
@@ -126,10 +147,16 @@ def test_a_detached_run_is_collected_and_logins_last_only_while_a_page_asks(flee
     client = serve()
 
     def agents():
-        return {pid for pid, line in fleet.processes().items() if ".agent.server import serve" in line and not line.startswith("ssh")}
+        return {
+            pid
+            for pid, line in fleet.processes().items()
+            if ".agent.server import serve" in line and not line.startswith("ssh")
+        }
 
     wait_until(lambda: not agents())
-    node = client.until(lambda fleet: len(fleet["nodes"][0]["work"]) == 2 and fleet["nodes"][0]["facts"], "fleet")
+    node = client.until(
+        lambda fleet: len(fleet["nodes"][0]["work"]) == 2 and fleet["nodes"][0]["facts"], "fleet"
+    )
     assert [(each["run"], each["name"]) for each in node["nodes"][0]["work"]] == [("r", "c0"), ("r", "c1")]
     kept = agents()
     assert kept
@@ -149,7 +176,9 @@ def test_benchmarks_and_workers_have_tables_and_logs(fleet, trace, serve):
     client = serve()
     fleet.run("launch-workers", "--cmd", f"echo I work; {trace.gate()}", "--count", 2, "--run", "w")
     rows = client.get("cells", run="w")["rows"]
-    assert [(row["name"], row["state"], row["node"]) for row in rows] == [(f"worker-{n}", "running", "a") for n in (0, 1)]
+    assert [(row["name"], row["state"], row["node"]) for row in rows] == [
+        (f"worker-{n}", "running", "a") for n in (0, 1)
+    ]
     client.until(lambda cell: cell["log"] == "I work\n", "cell", run="w", cell="worker-1")
     trace.open()
     assert client.until(lambda run: run["is_over"], "run", run="w")["ok"] == 2
@@ -157,13 +186,22 @@ def test_benchmarks_and_workers_have_tables_and_logs(fleet, trace, serve):
 
     code = "import json, socket, sys; k, port = map(int, sys.argv[1:]); s = socket.create_server(('127.0.0.1', port))"
     fleet.write("coordinator.py", code + "; s.accept(); print(json.dumps(dict(k=k)))")
-    fleet.write("worker.py", "import socket, sys; socket.socket().connect_ex(('127.0.0.1', int(sys.argv[1].split(':')[1])))")
-    commands = {"coordinator_command": "{python} coordinator.py {K} {port}", "worker_command": "{python} worker.py {connect}"}
+    fleet.write(
+        "worker.py",
+        "import socket, sys; socket.socket().connect_ex(('127.0.0.1', int(sys.argv[1].split(':')[1])))",
+    )
+    commands = {
+        "coordinator_command": "{python} coordinator.py {K} {port}",
+        "worker_command": "{python} worker.py {connect}",
+    }
     fleet.configure(bench={"config": "bench.yaml", "port": free_port("127.0.0.1"), **commands})
     fleet.write("bench.yaml", {"designs": [{"K": 1, "repeats": 1}, {"K": 2, "repeats": 1}]})
     fleet.run("bench", "--run", "b")
     rows = client.get("cells", run="b", sort="result.k", down="1")["rows"]
-    assert [(row["name"], row["result.k"]) for row in rows] == [("design1-repeat0", 2), ("design0-repeat0", 1)]
+    assert [(row["name"], row["result.k"]) for row in rows] == [
+        ("design1-repeat0", 2),
+        ("design0-repeat0", 1),
+    ]
     assert client.get("plot", run="b", x="params.K", y="result.k")["series"][0]["means"] == [[1, 1], [2, 2]]
     assert '{"k": 2}' in client.get("cell", run="b", cell="design1-repeat0")["log"]
     listed = [(run["run"], run["kind"], run["state"]) for run in client.get("runs")["runs"]]

@@ -14,7 +14,9 @@ def table_of(rows):
 
 
 def test_a_thinned_plot_keeps_the_outlier_and_its_means_count_every_cell():
-    rows = [{"params.n": i % 20, "params.method": "ab"[i % 3 > 0], "result.y": math.sin(i)} for i in range(9000)]
+    rows = [
+        {"params.n": i % 20, "params.method": "ab"[i % 3 > 0], "result.y": math.sin(i)} for i in range(9000)
+    ]
     rows[4321]["result.y"] = 50
     left_out = [{"params.n": 1, "result.y": math.nan}, {"params.n": 1}, {"params.n": 1, "state": "timeout"}]
     table = table_of(rows + left_out)
@@ -25,7 +27,9 @@ def test_a_thinned_plot_keeps_the_outlier_and_its_means_count_every_cell():
     assert [1, 50, "c4321"] in dots and len(dots) < 1000
     for series in plot["series"]:
         own = [row for row in rows if row["params.method"] == series["label"]]
-        means = [[n, statistics.fmean(row["result.y"] for row in own if row["params.n"] == n)] for n in range(20)]
+        means = [
+            [n, statistics.fmean(row["result.y"] for row in own if row["params.n"] == n)] for n in range(20)
+        ]
         assert series["means"] == means
 
 
@@ -35,7 +39,9 @@ def test_a_merged_timeline_keeps_a_lone_failure_on_top_and_shows_a_gap():
     bars = charts.timeline(spans)["bars"]
     assert [bar[3] for bar in bars] == ["ok", "ok", "failed"]
     assert bars[0][2] < 10_200 and bars[1][1] > 19_800 and bars[2][1] <= 5000 < bars[2][2]
-    many = charts.timeline([(f"n{node:03}", slot, 0, 1, "ok", "c") for node in range(500) for slot in range(4)])
+    many = charts.timeline(
+        [(f"n{node:03}", slot, 0, 1, "ok", "c") for node in range(500) for slot in range(4)]
+    )
     assert len(many["bars"]) == len(many["lanes"]) <= 48
 
 

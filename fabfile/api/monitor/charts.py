@@ -102,7 +102,9 @@ def result_plot(table: Table, numbers: Sequence[int], x: str, y: str, by: str) -
     ys = [float(y_column[number]) for number in shown]
     x_log, y_log = names is None and _is_log(xs, 30), _is_log(ys, 100)
     by_column = table.column(plot["by"]) if plot["by"] else None
-    labels, groups = _places([by_column[n] for n in shown], _MOST_SERIES) if by_column else ([""], [0] * len(xs))
+    labels, groups = (
+        _places([by_column[n] for n in shown], _MOST_SERIES) if by_column else ([""], [0] * len(xs))
+    )
 
     kept: Iterable[int] = range(len(shown))
     if len(shown) > MOST_DOTS:
@@ -150,7 +152,11 @@ def timeline(spans: Sequence[Span]) -> dict[str, Any]:
             for node, slot, start, end, state, _ in spans
         }
         for state, lane, start, end in sorted(pieces, key=lambda piece: (piece[0] in FAILURES, piece)):
-            if bars and (bars[-1][0], bars[-1][3]) == (lane, _color(state)) and bars[-1][1] <= start <= bars[-1][2]:
+            if (
+                bars
+                and (bars[-1][0], bars[-1][3]) == (lane, _color(state))
+                and bars[-1][1] <= start <= bars[-1][2]
+            ):
                 bars[-1][2] = max(bars[-1][2], end + 1)
             else:
                 bars.append([lane, start, end + 1, _color(state), None])

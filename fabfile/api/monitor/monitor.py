@@ -92,7 +92,12 @@ class Monitor:
         is_going = view and (counts["running"] or view.has_controller)
         usual = "finished" if folder.finished else "running" if is_going else "unfinished"
         state = folder.info.get("state") or usual
-        return {"run": folder.name, "kind": folder.kind, "state": state, "created": folder.info["created"]} | counts
+        return {
+            "run": folder.name,
+            "kind": folder.kind,
+            "state": state,
+            "created": folder.info["created"],
+        } | counts
 
     def fleet(self) -> Document:
         inventory = self._scope.inventory
@@ -108,37 +113,56 @@ class Monitor:
             elif place < _RECENT_RUNS:
                 lines.append(self._line(folder))
         nodes = [
-            describe_node(self._poller, node, inventory.ssh) | {"work": work[node.alias]} for node in self._nodes()
+            describe_node(self._poller, node, inventory.ssh) | {"work": work[node.alias]}
+            for node in self._nodes()
         ]
         return {"project": inventory.project.root.name, "nodes": nodes, "runs": lines}
 
     def runs(self, most: str = "100") -> Document:
         folders = list_runs(self._scope.inventory.project)[::-1]
-        return {"runs": [self._line(each) for each in folders[: Value(most, "most").count()]], "total": len(folders)}
+        return {
+            "runs": [self._line(each) for each in folders[: Value(most, "most").count()]],
+            "total": len(folders),
+        }
 
     def run(self, run: str) -> Document:
         with self._view(self._folder(run)) as view:
             folder, line = view.folder, self._line(view.folder, view)
             is_idle = folder.finished or (line["state"] != "running" and not view.is_asking)
-            return line | view.times() | {
-                "engine": view.engine,
-                "attached": view.has_controller,
-                "is_over": folder.finished,
-                "is_asking": view.is_asking,
-                "can_resume": folder.kind == "sweep" and is_idle and bool(line["queued"] or line["failed"]),
-                "stale": view.stale(),
-"problem": view.problem(),
-            }
+            return (
+                line
+                | view.times()
+                | {
+                    "engine": view.engine,
+                    "attached": view.has_controller,
+                    "is_over": folder.finished,
+                    "is_asking": view.is_asking,
+                    "can_resume": folder.kind == "sweep"
+                    and is_idle
+                    and bool(line["queued"] or line["failed"]),
+                    "stale": view.stale(),
+                    "problem": view.problem(),
+                }
+            )
 
     def cells(
-        self, run: str, state: str = "", find: str = "", where: str = "", sort: str = "", down: str = "", page: str = "1"
+        self,
+        run: str,
+        state: str = "",
+        find: str = "",
+        where: str = "",
+        sort: str = "",
+        down: str = "",
+        page: str = "1",
     ) -> Document:
         with self._view(self._folder(run)) as view:
             table = view.table
             numbers = table.in_order(table.select(state=state, find=find, where=where), sort, bool(down))
             return table.page(numbers, Value(page, "page").count(), view.row)
 
-    def plot(self, run: str, x: str = "", y: str = "", by: str = "", find: str = "", where: str = "") -> Document:
+    def plot(
+        self, run: str, x: str = "", y: str = "", by: str = "", find: str = "", where: str = ""
+    ) -> Document:
         with self._view(self._folder(run)) as view:
             return charts.result_plot(view.table, view.table.select(find=find, where=where), x, y, by)
 
@@ -157,13 +181,28 @@ class Monitor:
             number, is_sweep = view.table.number_of(cell), view.folder.kind == "sweep"
             row, (log, skipped) = view.details(number), view.log(number)
             state, root = row["state"], f"cells/{cell}"
-            files = list_files(view.folder.path, root) if is_sweep and "source" not in row and state != "queued" else []
+            files = (
+                list_files(view.folder.path, root)
+                if is_sweep and "source" not in row and state != "queued"
+                else []
+            )
             facts = ("state", "node", "gpus", "age_s", "memory_mb", "exit_code", "attempts", "note")
             return {key: plain(row.get(key)) for key in facts} | {
-                "params": {key.removeprefix(PARAMS): plain(row[key]) for key in view.table.params if key in row},
-                "result": {key.removeprefix("result."): plain(row[key]) for key in view.table.fields if key in row},
+                "params": {
+                    key.removeprefix(PARAMS): plain(row[key]) for key in view.table.params if key in row
+                },
+                "result": {
+                    key.removeprefix("result."): plain(row[key]) for key in view.table.fields if key in row
+                },
                 "slow": bool(row.get("slow")),
-                "stale": next((each for each in view.stale() if each["source"] == row.get("source", state == "running" and row["node"])), None),
+                "stale": next(
+                    (
+                        each
+                        for each in view.stale()
+                        if each["source"] == row.get("source", state == "running" and row["node"])
+                    ),
+                    None,
+                ),
                 "log": _log_text(log),
                 "log_skipped": skipped,
                 "curves": charts.curves({cell: view.metrics(number)}, metric),
@@ -174,7 +213,8 @@ class Monitor:
                 ],
                 "has_more_files": len(files) > MOST_FILES,
                 "can_stop": is_sweep and state in ("queued", "running") and not view.folder.finished,
-                "can_resume": is_sweep and (state in {*FAILURES, "dropped"} or (state == "queued" and view.folder.finished)),
+                "can_resume": is_sweep
+                and (state in {*FAILURES, "dropped"} or (state == "queued" and view.folder.finished)),
             }
 
     def file(self, run: str, path: str) -> BinaryIO:

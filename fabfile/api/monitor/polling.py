@@ -80,7 +80,9 @@ class Poller:
         self._sources: dict[Hashable, _Source] = {}
         self._is_closed = False
 
-    def of_node(self, node: Node, ssh: SshSettings, question: Hashable, ask: Callable[[AgentClient], T]) -> Answer[T]:
+    def of_node(
+        self, node: Node, ssh: SshSettings, question: Hashable, ask: Callable[[AgentClient], T]
+    ) -> Answer[T]:
         """The latest answer to the question that `question` names. A node that was edited gets a new login."""
 
         def new_source() -> _Source:

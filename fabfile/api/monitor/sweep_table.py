@@ -125,7 +125,9 @@ class SweepTable(Table):
         records.changed |= dropped.cells ^ self._dropped
         self._dropped = set(dropped.cells)
         # A record may come from a round whose plan we have yet to see.
-        changed = {number for number in records.changed if number < len(states) and states[number] != "retired"}
+        changed = {
+            number for number in records.changed if number < len(states) and states[number] != "retired"
+        }
         records.changed.clear()
         for number in changed:
             states[number] = self.store.state_of(number)
@@ -182,7 +184,9 @@ class SweepTable(Table):
             "node": lambda number: verdicts[number].node,
             "age_s": lambda number: verdicts[number].wall,
             "memory_mb": lambda number: details[number][2],
-            "last_line": lambda number: None if self._result(number) else plain(self._last_line(number)) or None,
+            "last_line": lambda number: (
+                None if self._result(number) else plain(self._last_line(number)) or None
+            ),
         }.get(key)
         return [read(number) if read and self._has_ended(number) else None for number in numbers]
 

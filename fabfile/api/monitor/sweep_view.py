@@ -88,7 +88,9 @@ class SweepView(RunView):
         seen = {n: each for n, each in self._seen.items() if each[2] > now - _COLLECTING_SECONDS}
         seen |= {view["cell"]: (source, view, now) for source, view in self._running}
         self._seen = {n: each for n, each in seen.items() if table.is_open(n) and not self.folder.finished}
-        self._logs = {view["id"]: log for _, view, _ in self._seen.values() if (log := self._logs.get(view["id"]))}
+        self._logs = {
+            view["id"]: log for _, view, _ in self._seen.values() if (log := self._logs.get(view["id"]))
+        }
         table.live = {}
         for number, (source, view, at) in self._seen.items():
             printed = flatten(view.get("metrics", {}), "result", {})
@@ -109,7 +111,11 @@ class SweepView(RunView):
     def _collect(self) -> None:
         """For a detached run, in a thread of the poller's, whenever other attempts run than at the last time."""
         running = {view["id"] for _, view in self._running}
-        if self._collected and running == self._collected[0] and (running or time.monotonic() < self._collected[1]):
+        if (
+            self._collected
+            and running == self._collected[0]
+            and (running or time.monotonic() < self._collected[1])
+        ):
             return
         if self.is_asking or not self.changing.acquire(blocking=False):
             return
@@ -203,7 +209,9 @@ class SweepView(RunView):
             lines = logs.metrics_in(self.log(number)[0])
         else:
             source, view, _ = self._seen[number]
-            lines = self._soon(source, (view["id"], "metrics"), lambda agent: live.metrics_on(agent, view)) or []
+            lines = (
+                self._soon(source, (view["id"], "metrics"), lambda agent: live.metrics_on(agent, view)) or []
+            )
         return [flatten(line, "", {}) for line in lines]
 
     def _read_metrics(self, path: str, attempt: str | None) -> list[logs.Metrics]:

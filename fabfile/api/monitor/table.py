@@ -90,7 +90,9 @@ class Table(ABC):
 
     def resolve(self, name: str) -> str | None:
         keys = self.keys
-        return next((key for key in (PARAMS + name, RESULT + name, name, _ALIASES.get(name)) if key in keys), None)
+        return next(
+            (key for key in (PARAMS + name, RESULT + name, name, _ALIASES.get(name)) if key in keys), None
+        )
 
     def select(self, *, state: str = "", find: str = "", where: str = "") -> Sequence[int]:
         numbers = self.numbers
@@ -133,7 +135,8 @@ class Table(ABC):
                 for key in keys
             ],
             "rows": [
-                {key: plain(row.get(key)) for key in keys} | {mark: bool(row.get(mark)) for mark in ("slow", "stale")}
+                {key: plain(row.get(key)) for key in keys}
+                | {mark: bool(row.get(mark)) for mark in ("slow", "stale")}
                 for row in rows
             ],
             "matched": len(numbers),
