@@ -13,7 +13,6 @@ from typing import Any
 
 from ...common import children, processes
 from ...common.command import fill_command
-from ...common.environment import extended, fill_variable
 from ...common.files import free_bytes, remove_file, write_json
 from ...protocol.sweep.journal import Event, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
@@ -21,6 +20,7 @@ from ...scheduling.allocate import Allocation, allocate
 from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
 from ..reservations import Entry, Holding, Reservation, Reservations, wake
 from .attempt import DISK_FULL, Attempt
+from .cell_setup import CellSetups
 from .journal import Journal, attempt_path, new_start
 
 RESERVE_FILE = "ballast"
@@ -28,11 +28,6 @@ RESERVE_FILE = "ballast"
 RESERVE_BYTES = 2**18
 ROOM_TO_START = 2**20
 POOL_DIED = "its pool was killed, or the node restarted"
-
-_THREAD_VARIABLES = (
-    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
-    *("BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
-)
 
 
 def version_of(pool: Entry) -> int:
@@ -62,8 +57,7 @@ class Pool:
         self._unrecorded: list[Event] = []
         self._request: list[Any] | None = None
         """Since when the next cell has waited, and its slots and GPUs. Entries keep it under the key "wish"."""
-        # Python would hold back what a cell prints to a pipe, and lose it when the cell is ended.
-        self._inherited = {"PYTHONUNBUFFERED": "1", **os.environ}
+        self._setups = CellSetups(self._journal)
         self._stopping = self._disk_full = False
         self._poller = select.poll()
         self._signals = processes.wake_on(signal.SIGTERM, signal.SIGINT, handler=self._on_signal)
@@ -177,21 +171,11 @@ class Pool:
         return True
 
     def _start(self, queued: QueuedCell, allocation: Allocation) -> None:
-        settings = self._journal.rounds[queued.round]
         config = self._journal.file_settings(queued)
         name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
-        values = {**settings["values"], "out": path, "slot": str(allocation.slots[0]), **queued.values}
-        env = extended(self._inherited, settings["env"])
-        for variable, parts in config["env"].items():
-            env[variable] = fill_variable(variable, parts, values, env)
+        values, env, cwd = self._setups.of(queued, name, allocation)
         env[self._mark] = name
-        threads = max(1, settings["cores"] * queued.slots // settings["slots"])
-        for variable in _THREAD_VARIABLES:
-            env.setdefault(variable, env.get("OMP_NUM_THREADS", str(threads)).partition(",")[0])
-        if allocation.gpus:
-            env.update(_gpu_variables(allocation.gpus))
-        cwd = env["PWD"] = os.path.normpath(os.path.join(settings["code"], config["cwd"]))
         attempt = Attempt(path, f"{self._mark}={name}", config["timeout"], config.get("result_file"))
         self._attempts[queued.cell] = attempt
         attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
@@ -239,14 +223,6 @@ class Pool:
         status, details = attempt.conclude()
         self._disk_full = self._disk_full or details.get("note") == DISK_FULL
         self._unrecorded.append(("end", self._journal.record(cell, status, details)))
-
-
-def _gpu_variables(gpus: list[str]) -> dict[str, str]:
-    variables = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"], ",".join(gpus))
-    if os.path.exists("/dev/kfd"):
-        # AMD's HIP would apply the CUDA list to what the ROCr list has left, and so find nothing.
-        variables["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(len(gpus))))
-    return variables
 
 
 def main() -> None:
