@@ -18,6 +18,7 @@ from ..runs.folder import RunFolder
 from ..sweep.cells import Cell
 from ..sweep.control import Show, drive_sweep
 from ..sweep.engines.base import ENGINES, Engine, make_engine
+from ..sweep.live import running_nodes
 from ..sweep.outlook import Watcher
 from ..sweep.power_cut import check_after_restart
 from ..sweep.rounds import Round, Subset
@@ -127,7 +128,7 @@ def _subset(scope: Scope, store: Store, selection: Selection, cells: list[Cell])
     if not store.run.finished:
         for alias, failure in engine.collect(store).items():
             scope.say(f"{alias}: {failure}")
-    chosen = selection.pick(store, cells, lambda: engine.running_nodes(store) if engine.has_work else {})
+    chosen = selection.pick(store, cells, lambda: running_nodes(store, scope.inventory))
     return Subset(chosen, store.open_cells() if engine.has_work and not store.is_stopped else [])
 
 

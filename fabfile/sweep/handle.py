@@ -196,7 +196,7 @@ class SweepHandle(RunHandle):
         if selection.where:
             self._refresh()
         store = self.store
-        chosen = selection.pick(store, store.cells, lambda: self._engine.running_nodes(store))
+        chosen = selection.pick(store, store.cells, lambda: live.running_nodes(store, self.inventory))
         numbers = [number for number in chosen if store.state_of(number) != "ok"]
         kept = f" {len(chosen) - len(numbers):,} that are ok stay so." if len(numbers) < len(chosen) else ""
         self.say(f"Dropping: {describe_states(store, numbers) or 'no cell'}.{kept}")

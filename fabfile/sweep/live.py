@@ -8,7 +8,8 @@ from ..protocol.sweep.running import ReadLog, ReadMetrics
 from ..protocol.sweep.status import AttemptView
 from ..runs.last_seen import read_last_seen
 from ..transport.agent_client import AgentClient
-from ..transport.sessions import node_failures
+from ..transport.group import failures, successes
+from ..transport.sessions import node_failures, visit_once
 from .engines import journals
 from .engines.base import make_engine
 from .store import Store
@@ -21,6 +22,23 @@ def busy_nodes(store: Store, inventory: Inventory) -> list[Node]:
     if store.run.finished or store.header["engine"]["name"] != "ssh":
         return []
     return [node for node in store.run.nodes(inventory) if node.alias in store.run.info.get("unsettled", ())]
+
+
+def nodes_to_ask(store: Store, inventory: Inventory) -> list[Node]:
+    """As `busy_nodes`, but under Slurm it is the machine that submits."""
+    submitter = make_engine(inventory, store.header["engine"], lambda _: None).submitter()
+    return [submitter] if submitter and not store.run.finished else busy_nodes(store, inventory)
+
+
+def running_nodes(store: Store, inventory: Inventory) -> dict[int, str]:
+    """By running cell, its node. A node that does not answer is an error, since a choice of cells rests on this."""
+    if store.header["engine"]["name"] == "dask":
+        return {view["cell"]: view["node"] for view in running_on_dask(store)}
+    nodes = nodes_to_ask(store, inventory)
+    outcomes = visit_once(nodes, inventory.ssh, lambda agent: running_on(store, agent, details=False))
+    if errors := failures(outcomes):
+        raise node_failures(errors)
+    return {view["cell"]: view["node"] for views in successes(outcomes).values() for view in views}
 
 
 def running_on(store: Store, agent: AgentClient, *, details: bool = True) -> list[AttemptView]:

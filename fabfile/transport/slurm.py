@@ -51,21 +51,24 @@ class Job:
         return self.state in _ENDED
 
 
+def local_submitter(inventory: Inventory) -> Node:
+    """Without a login node the workdir is the project itself, so there is nothing to sync."""
+    root, env = str(inventory.project.root), inventory.project.env
+    return Node("localhost", "localhost", root, python=sys.executable, env=env, local=True)
+
+
 class Slurm:
     """One request at a time. `agent` is on the machine that submits, and serves other operations too."""
 
     def __init__(self, inventory: Inventory, login: Node | None) -> None:
         project = inventory.project
         self.login = login
-        # Without a login node the workdir is the project itself, so there is nothing to sync.
-        here = Node(
-            "localhost", "localhost", str(project.root), python=sys.executable, env=project.env, local=True
-        )
-        self._sessions = SessionPool([login or here], inventory.ssh)
+        node = login or local_submitter(inventory)
+        self._sessions = SessionPool([node], inventory.ssh)
         try:
-            self.agent = self._sessions.agent((login or here).alias)
+            self.agent = self._sessions.agent(node.alias)
         except FleetError as error:
-            raise type(error)(f"{(login or here).alias}: {error}") from None
+            raise type(error)(f"{node.alias}: {error}") from None
         self.python = self.agent.python if login else project.local_python
         """What `{python}` means in a job."""
 

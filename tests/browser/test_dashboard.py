@@ -59,7 +59,8 @@ def painted(chart, color):
     return chart.locator("canvas").evaluate(
         """(canvas, color) => {
           const wanted = parseInt(getComputedStyle(canvas).getPropertyValue(color).slice(1), 16);
-          const pixels = new DataView(canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer);
+          const image = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+          const pixels = new DataView(image.data.buffer);
           let count = 0;
           for (let at = 0; at < pixels.byteLength; at += 4) count += pixels.getUint32(at) >>> 8 === wanted;
           return count;
@@ -179,11 +180,13 @@ def test_a_running_sweep_is_watched_and_steered(fleet, trace, page, serve, attac
 
 def test_names_parameters_logs_and_files_never_run_as_script(fleet, page, serve):
     fleet.add_local("a")
-    svg = '<svg xmlns="http://www.w3.org/2000/svg" width="40" height="30" onload="alert(3)"><script>alert(4)</script></svg>'
+    svg = '<svg xmlns="http://www.w3.org/2000/svg" width="40" height="30" onload="alert(3)">'
+    svg += "<script>alert(4)</script></svg>"
     files = {"<b onclick=alert(5)>.svg": svg, "page.html": TRAP}
     fleet.write(
         "cell.py",
-        f"import json, pathlib, sys\nfor name, text in {files}.items(): pathlib.Path(sys.argv[1], name).write_text(text)\n"
+        "import json, pathlib, sys\n"
+        f"for name, text in {files}.items(): pathlib.Path(sys.argv[1], name).write_text(text)\n"
         f"for n in (1, 2): print(json.dumps({{sys.argv[2]: n, 'text': sys.argv[2], 'nan': float('nan')}}))",
     )
     fleet.write(
@@ -201,7 +204,7 @@ def test_names_parameters_logs_and_files_never_run_as_script(fleet, page, serve)
     expect(image).to_have_js_property("naturalWidth", 40)
     assert page.locator("main script, main b, main img[src=x]").count() == 0
     for name in files:
-        with page.expect_download(), pytest.raises(Exception, match="Download is starting|ERR_ABORTED"):
+        with page.expect_download(), pytest.raises(Exception, match=r"Download is starting|ERR_ABORTED"):
             page.goto(served.origin + served.prefix + f"api/file?run=r&path=cells/c/{name}")
     page.goto(f"{served.url}#run?run={TRAP}")
     expect(page.get_by_role("alert")).to_contain_text(f"There is no run '{TRAP}'")

@@ -107,6 +107,24 @@ def test_status_logs_stop_and_resume_behave_alike(lan, engine):
     assert trace.starts()[0] == trace.starts()[1] == 1 and len(trace.events("end")) == 8
 
 
+@pytest.mark.parametrize("engine", ["slurm", "dask"], indirect=True)
+def test_chosen_cells_are_ended_or_dropped_and_come_back_only_when_asked(lan, engine):
+    trace = Trace(lan)
+    sweep = trace.sweep(6, trace.noting_pid(trace.gate()))
+    running = lan.start("scatter", "--configs", sweep, *engine)
+    trace.wait_for("start", 4)
+    wait_until(lambda: len(lan.run("cells", "--running", "--json").json["cells"]) == 4)
+    started = set(trace.starts())
+    ended, skipped = min(started), min(set(range(6)) - started)
+    lan.run("stop", "--cell", f"c{skipped}")
+    lan.run("stop", "--where", f"state == 'running' and i in [{ended}, {skipped}]")
+    assert trace.alive(4) >= started - {ended} and ended not in trace.alive(4)
+    trace.open()
+    assert "4 of 6 ok, 2 dropped" in running.finish().stdout
+    lan.run("resume", "--cell", f"c{ended}")
+    assert trace.starts() == {i: 1 + (i == ended) for i in range(6) if i != skipped}
+
+
 def test_a_log_is_followed_to_its_end_alike(lan, engine):
     trace = Trace(lan)
     running = lan.start(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -9,10 +10,24 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...common import processes
+from ...common.files import read_json
 from ...protocol.sweep.journal import Add, RoundSettings, read_queued_cell
-from ..reservations import Reservations
+from ..reservations import Reservation, Reservations
 from .journal import Journal
 from .pool import Pool
+
+DROPPED_FILE = "dropped.json"
+"""It lists the cells that a task must skip or end."""
+
+
+class _TaskPool(Pool):
+    def _turn(self, entry: Reservation) -> bool:
+        journal = self._journal
+        dropped = journal.among(read_json(os.path.join(journal.folder, DROPPED_FILE), ()))
+        if cells := [cell for cell in dropped if cell not in journal.cancelled]:
+            with contextlib.suppress(OSError):
+                journal.append([("cancel", cells)])
+        return super()._turn(entry)
 
 
 def write_batch(folder: str, settings: RoundSettings, cells: Iterable[Sequence[Any]]) -> None:
@@ -40,4 +55,4 @@ def main() -> None:
         Pool(folder, Reservations(node, shared[0]), processes.new_mark(), parent_pipe=0).run()
     else:
         with tempfile.TemporaryDirectory() as private:
-            Pool(folder, Reservations(node, private), processes.new_mark()).run()
+            _TaskPool(folder, Reservations(node, private), processes.new_mark()).run()

@@ -85,7 +85,7 @@ def _grid_index(values: Sequence[float], log: bool, steps: int) -> list[int]:
 
 def result_plot(table: Table, numbers: Sequence[int], x: str, y: str, by: str) -> dict[str, Any]:
     """Many dots are thinned to one for each spot of a grid, which keeps outliers. Means are of all of them."""
-    plot = _choose_keys(table, x, y, by) | {"count": 0}
+    plot: dict[str, Any] = {**_choose_keys(table, x, y, by), "count": 0}
     if not plot["y"]:
         return plot
     states, x_column, y_column = (table.column(key) for key in ("state", plot["x"], plot["y"]))
@@ -179,9 +179,11 @@ def curves(lines_by_cell: Mapping[str, Sequence[Mapping[str, Any]]], metric: str
     step = next((key for key in _STEP_KEYS if key in keys), None) if len(keys) > 1 else None
     metrics = [key for key in keys if key != step][:_MOST_NAMES]
     metric = metric if metric in metrics else next(iter(metrics), "")
-    series = []
+    series: list[dict[str, Any]] = []
     for cell, lines in lines_by_cell.items():
-        pairs = ((line.get(step) if step else at, line.get(metric)) for at, line in enumerate(lines, 1))
+        pairs: Iterable[tuple[Any, Any]] = (
+            (line.get(step) if step else at, line.get(metric)) for at, line in enumerate(lines, 1)
+        )
         points = sorted({x: y for x, y in pairs if _is_finite(x) and _is_finite(y)}.items())
         if metric and points:
             stride = math.ceil(len(points) / MOST_CURVE_POINTS)

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -180,14 +180,15 @@ class SweepTable(Table):
             return [flatten(cells[number].params, "params", {}).get(key) for number in numbers]
         if key not in self.own_keys:
             return [self._result(number).get(key) for number in numbers]
-        read = {
+        readers: dict[str, Callable[[int], Any]] = {
             "node": lambda number: verdicts[number].node,
             "age_s": lambda number: verdicts[number].wall,
             "memory_mb": lambda number: details[number][2],
             "last_line": lambda number: (
                 None if self._result(number) else plain(self._last_line(number)) or None
             ),
-        }.get(key)
+        }
+        read = readers.get(key)
         return [read(number) if read and self._has_ended(number) else None for number in numbers]
 
     def column(self, key: str) -> Sequence[Any]:

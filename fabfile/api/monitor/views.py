@@ -106,7 +106,8 @@ class GangView(RunView):
             node.alias: self._poller.of_node(node, inventory.ssh, self.folder.id, handle.probe)
             for node in ([] if self.folder.finished else self.folder.nodes(inventory))
         }
-        if self.answers and all(handle.reports.get(alias, {}).get("ending") for alias in self.answers):
+        reports = [handle.reports.get(alias) for alias in self.answers]
+        if reports and all(report and report.get("ending") for report in reports):
             handle.counts()  # notes in run.json that it has ended, as `status` would
         self.table.refresh()
 

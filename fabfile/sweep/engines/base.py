@@ -9,6 +9,7 @@ from typing import Any
 from ...deploy.sync import Sync
 from ...errors import Say
 from ...inventory.inventory import Inventory
+from ...inventory.node import Node
 from ...protocol.sweep.status import AttemptView, RunProgress
 from ...runs.handle import Cleaned, OldCell
 from ...transport.agent_client import AgentClient
@@ -102,6 +103,10 @@ class Engine(ABC):
     def visit(self, store: Store, source: str, work: Callable[[AgentClient], None]) -> dict[str, str]:
         """Does `work` on the machine that keeps the journals of `source`."""
         return {source: "nothing of the run stays there"}
+
+    def submitter(self) -> Node | None:
+        """The one machine that knows of all the run's cells, where there is one."""
+        return None
 
     def probe_node(self, store: Store, agent: AgentClient) -> None:  # noqa: B027
         """For `status`, which is logged in to that node anyway."""

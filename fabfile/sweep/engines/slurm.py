@@ -11,6 +11,7 @@ from ...config.value import Value
 from ...debug import log
 from ...deploy.sync import Sync
 from ...errors import InputError, NodeError
+from ...inventory.node import Node
 from ...inventory.slurm_settings import SLURM_KEYS, SlurmSettings, read_slurm_settings
 from ...protocol.slurm.arrays import (
     ArrayRecord,
@@ -20,13 +21,14 @@ from ...protocol.slurm.arrays import (
     ListArrays,
     SubmitArray,
 )
+from ...protocol.slurm.drops import DropFromTasks
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import RoundRequest
 from ...runs.handle import Cleaned
 from ...scheduling.cells import Needs
 from ...scheduling.plan import Capacity, least_load
 from ...transport.agent_client import AgentClient
-from ...transport.slurm import Job, Slurm, SlurmError
+from ...transport.slurm import Job, Slurm, SlurmError, local_submitter
 from ..cells import Cell
 from ..code import CodeSupply
 from ..collector import Collector
@@ -68,10 +70,16 @@ def _request(settings: SlurmSettings, needs: Needs) -> _TaskRequest:
 
 
 class SlurmEngine(Engine):
-    def _connect(self) -> Slurm:
+    def _login(self) -> Node | None:
         login = self.settings.get("login")
         override = Value({"login": Value(login, "--login")}, "--login").section(SLURM_KEYS)
-        return Slurm(self.inventory, read_slurm_settings(self.inventory, override).login)
+        return read_slurm_settings(self.inventory, override).login
+
+    def _connect(self) -> Slurm:
+        return Slurm(self.inventory, self._login())
+
+    def submitter(self) -> Node:
+        return self._login() or local_submitter(self.inventory)
 
     def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
         if self.settings.get("nodes"):
@@ -134,10 +142,29 @@ class SlurmEngine(Engine):
 
         return self._visit(cancel)
 
+    def drop(self, store: Store, cells: list[int]) -> dict[str, str]:
+        def drop_from_tasks(slurm: Slurm) -> None:
+            folder, dropped = store.remote_folder(_SOURCE), store.dropped.cells
+            arrays = slurm.agent.call(ListArrays(folder=folder))
+            by_task: dict[str, list[int]] = {}
+            needless: set[tuple[str, str]] = set()
+            for job in _active(slurm, store):
+                for array in (array for array in arrays if _belongs(job, array)):
+                    own = array["tasks"][job.task or 0]
+                    if gone := sorted(dropped.intersection(own)):
+                        by_task[f"{array['name']}-{job.task or 0}"] = gone
+                    if job.state == "PENDING" and len(gone) == len(own):
+                        needless.add((job.cluster, f"{job.id}_{job.task}"))
+            _cancel(slurm, needless)
+            slurm.agent.call(DropFromTasks(folder=folder, cells=by_task, every=sorted(dropped)))
+
+        return self._visit(drop_from_tasks)
+
     def collect(self, store: Store) -> dict[str, str]:
         def fetch(slurm: Slurm) -> None:
             _Arrays(self, store, slurm, None).collect(last=True)
-            self.running = _running(_active(slurm, store))
+            active = _active(slurm, store)
+            self.running, self.has_work = _running(active), bool(active)
 
         return self._visit(fetch)
 
@@ -260,6 +287,7 @@ class _Arrays:
         jobs: list[Job] = []
         began, left = time.monotonic(), len(store.open_cells())
         while not store.is_stopped:
+            store.dropped.catch_up()
             if queue_poll.is_due() and (seen := self._ask_slurm(is_first=not jobs)) is not None:
                 jobs = seen
                 active = [job for job in jobs if not job.ended]

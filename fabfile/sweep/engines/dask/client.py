@@ -82,6 +82,8 @@ class Feeder:
         try:
             self._spread_code(tick)
             while not store.is_stopped:
+                if store.dropped.catch_up():
+                    self._cancel_dropped()
                 self._submit()
                 if not self._in_flight:
                     return
@@ -96,7 +98,7 @@ class Feeder:
                     }
                     write_json(live, attempts)
                     running = len(attempts)
-                    self._drop_misfits()
+                    self._cancel(lambda number: self._placement(number) is None)
                 left = len(self._waiting) + len(self._in_flight)
                 tick(
                     Progress(
@@ -139,10 +141,13 @@ class Feeder:
             self._in_flight[future] = number
             future.add_done_callback(self._finished.put)
 
-    def _drop_misfits(self) -> None:
-        for future in [
-            future for future, number in self._in_flight.items() if self._placement(number) is None
-        ]:
+    def _cancel_dropped(self) -> None:
+        dropped = self._store.dropped.cells
+        self._waiting = [number for number in self._waiting if number not in dropped]
+        self._cancel(dropped.__contains__)
+
+    def _cancel(self, is_unwanted: Callable[[int], bool]) -> None:
+        for future in [future for future, number in self._in_flight.items() if is_unwanted(number)]:
             del self._in_flight[future]
             future.cancel()
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import logging
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,8 @@ from ..base import Engine, LogPiece, Tick
 from ..ssh.capacity import capacity, refuse_misfits
 from .client import LIVE_FILE, Feeder, Placement
 from .versions import cannot_run_our_tasks, cluster_versions, mismatch, scheduler_version
+
+_DROP_SECONDS = 60
 
 
 class DaskEngine(Engine):
@@ -104,6 +107,15 @@ class DaskEngine(Engine):
 
     def stop(self, store: Store) -> dict[str, str]:
         """The attached controller sees the run's mark and ends the cells. Without one, none is running."""
+        return {}
+
+    def drop(self, store: Store, cells: list[int]) -> dict[str, str]:
+        """The attached controller reads the marks, and cancels those cells' tasks."""
+        deadline, dropped = time.monotonic() + _DROP_SECONDS, set(cells)
+        while any(number in dropped for number, *_ in self._live(store).values()):
+            if time.monotonic() > deadline:
+                return {"dask": "the workers have yet to end the dropped cells"}
+            time.sleep(0.1)
         return {}
 
     def collect(self, store: Store) -> dict[str, str]:
