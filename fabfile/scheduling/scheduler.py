@@ -143,6 +143,10 @@ class Scheduler:
         self._observe(alias, dict.fromkeys(self.transfers.copies[alias]), {})
         self._reconsider(alias)
 
+    def open(self, cell: int) -> None:
+        """Takes a cell that was added to `cells` after the start."""
+        self._assign(cell, None)
+
     def close(self, cell: int) -> None:
         """The cell is not to run any more. Every node that has it will be told to cancel it."""
         if owner := self.transfers.owner.get(cell):

@@ -44,6 +44,10 @@ class Mailbox:
         finally:
             self._waiting.discard(reply)
 
+    def post(self, event: Event[None]) -> None:
+        """As `send`, without waiting. The event is lost if the mailbox closes first."""
+        self._events.put((event, queue.SimpleQueue()))
+
     def handle_next(self, timeout: float) -> None:
         """Handles one event on the caller's thread, if one comes in time."""
         try:

@@ -30,6 +30,7 @@ from ..runs.handle import Counts
 from ..scheduling.cells import Needs
 from .cells import Cell
 from .dropped import Dropped
+from .growing_cells import GrowingCells
 
 _CELLS_A_LINE = 1000
 
@@ -111,6 +112,25 @@ class Records:
         return record
 
 
+def _plan_lines(cells: list[Cell]) -> Iterator[bytes]:
+    for start in range(0, len(cells), _CELLS_A_LINE):
+        rows = [
+            [
+                c.config,
+                c.index,
+                c.params,
+                c.occurrence,
+                c.name,
+                c.cost,
+                c.retired,
+                *c.needs[:2],
+                *c.needs.tags,
+            ]
+            for c in cells[start : start + _CELLS_A_LINE]
+        ]
+        yield encode(rows).encode() + b"\n"
+
+
 class Store:
     """Loads each part when it is first needed. It belongs to one thread, which holds the run's lock to write."""
 
@@ -143,12 +163,22 @@ class Store:
     def cells(self) -> list[Cell]:
         if not self.round:
             return []
+        cells = self._read_cells()
+        return GrowingCells(cells, self._read_cells) if self.is_executor else cells
+
+    @property
+    def is_executor(self) -> bool:
+        """Whether its cells are an executor's calls, which are added while it runs."""
+        return any("calls" in settings for settings in self.header["recipes"])
+
+    def _read_cells(self) -> list[Cell]:
         needs = functools.cache(lambda slots, gpus, *tags: Needs(slots, gpus, tags))
         with self._plan.open("rb") as file:
             file.readline()
             return [
                 Cell(config, index, params, occurrence, name, cost, needs(*size), retired)
                 for line in file
+                if line.endswith(b"\n")  # an executor may be writing it
                 for config, index, params, occurrence, name, cost, retired, *size in json.loads(line)
             ]
 
@@ -182,26 +212,19 @@ class Store:
     def begin_round(self, header: PlanHeader, cells: list[Cell]) -> None:
         def lines() -> Iterator[bytes]:
             yield encode(header).encode() + b"\n"
-            for start in range(0, len(cells), _CELLS_A_LINE):
-                rows = [
-                    [
-                        c.config,
-                        c.index,
-                        c.params,
-                        c.occurrence,
-                        c.name,
-                        c.cost,
-                        c.retired,
-                        *c.needs[:2],
-                        *c.needs.tags,
-                    ]
-                    for c in cells[start : start + _CELLS_A_LINE]
-                ]
-                yield encode(rows).encode() + b"\n"
+            yield from _plan_lines(cells)
 
         replace_file(str(self._plan), lines(), durable=True)
         self.header, self.cells = header, cells
         vars(self).pop("_only", None)
+
+    def add_cells(self, cells: list[Cell]) -> None:
+        """They reach the disk before any record can name them."""
+        with self._plan.open("ab") as file:
+            file.writelines(_plan_lines(cells))
+            file.flush()
+            flush(file.fileno())
+        self.cells.extend(cells)
 
     def is_in_round(self, number: int) -> bool:
         """False for a cell that `resume` left out when it chose some."""

@@ -23,6 +23,7 @@ from ...store import Store
 from ..base import Tick
 from .capacity import capacity, given_speeds, starting_speeds
 from .coordinator import Coordinator, Member
+from .feed import Feed
 from .node_client import ClientContext, NodeClient
 
 _TICK_SECONDS = 0.2
@@ -32,7 +33,14 @@ _TIMEOUTS_FOR_A_RETURN = 30
 
 class Controller:
     def __init__(
-        self, store: Store, inventory: Inventory, sync: Sync | None, say: Say, *, detach: bool
+        self,
+        store: Store,
+        inventory: Inventory,
+        sync: Sync | None,
+        say: Say,
+        *,
+        detach: bool,
+        feed: Feed | None = None,
     ) -> None:
         self._store = store
         self._inventory = inventory
@@ -43,11 +51,14 @@ class Controller:
         self._coordinator = Coordinator(store, speeds, inventory.ssh.connect_timeout, say)
         self.scheduler = self._coordinator.scheduler
         self._members = self._coordinator.members
-        self._mailbox = Mailbox(self._coordinator.handle)
+        self._mailbox = Mailbox((feed or self._coordinator).handle)
+        self._feed = feed
+        if feed:
+            feed.begin(self._coordinator, self._mailbox)
         self._sessions = SessionPool((), inventory.ssh)
         code = CodeSupply(store, inventory, sync, say)
         self._context = ClientContext(
-            self._mailbox, self._sessions, code, store.header, store.incoming, threading.Event(), detach
+            self._mailbox, self._sessions, code, store.header, store.incoming, threading.Event(), detach, feed
         )
 
     def _todays_nodes(self) -> list[Node]:
@@ -110,12 +121,15 @@ class Controller:
             states = scheduler.nodes.values()
             all_answered = all(member.has_answered for member in self._members.values())
             is_over = scheduler.is_done or (detach and scheduler.is_handed_over)
+            is_over = is_over and not (self._feed and self._feed.is_open())
             if is_over and all_answered and not any(state.awaited for state in states):
                 return
             stuck_since = (stuck_since or now) if scheduler.is_stuck else None
             may_return = any(state.was_up and state.wanted and state.link is not Link.UP for state in states)
             if stuck_since and (detach or not may_return or now - stuck_since > timeout):
-                return
+                if not self._feed:
+                    return
+                self._feed.give_up()
             self._follow_inventory()
             self._handle_events(_TICK_SECONDS / 10 if detach else _TICK_SECONDS)
 

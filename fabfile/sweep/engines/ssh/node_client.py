@@ -34,6 +34,7 @@ from .events import (
     Settled,
     WantsOrders,
 )
+from .feed import Feed
 
 _SHORTEST_PAUSE = 0.03
 _LONGEST_PAUSE = 0.5
@@ -52,6 +53,7 @@ class ClientContext:
     incoming: Path
     closing: threading.Event
     detach: bool
+    feed: Feed | None = None
 
 
 class NodeClient:
@@ -136,13 +138,19 @@ class NodeClient:
                 supply_at = math.inf if is_ready else time.monotonic() + _REFUSED_RETRY_SECONDS
             self._wake.clear()
             orders = self._send(WantsOrders(alias))
+            if context.feed:
+                context.feed.send_ahead(agent, orders)
             began = time.monotonic()
             outlook, had_news = self._exchange(agent, receiver, orders)
             # It asks less often while nothing happens, and is never busy for more than a part of the time.
             pause = _SHORTEST_PAUSE if had_news else min(_LONGEST_PAUSE, pause * 1.2)
+            if context.feed:
+                pause = min(pause, context.feed.longest_pause())
             pause = max(pause, min(_LONGEST_PAUSE, outlook.seconds_queued / 10))
             if not context.closing.is_set():
                 self._wake.wait(max(pause, min(2, time.monotonic() - began), outlook.node_count / 200))
+        if context.feed and not self._was_cut_off:
+            context.feed.leave(agent)
         if not self._was_cut_off and not agent.stream(Settle(), receiver)["has_work"]:
             self._send(Settled(alias))
 
@@ -154,6 +162,8 @@ class NodeClient:
             if has_code:
                 require_python(agent)
             code = supply.folder(alias) if has_code else supply.supply(agent, alias)
+            if self._context.feed:
+                self._context.feed.prepare(agent)
             agent.call(
                 BeginRound(
                     settings={
