@@ -24,6 +24,7 @@ from ...protocol.sweep.dask_worker import (
     DaskRound,
     FinishedTask,
     Leave,
+    ListRunning,
     LiveAttempts,
     OwnNode,
     Peek,
@@ -32,6 +33,7 @@ from ...protocol.sweep.dask_worker import (
 )
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import RoundSettings
+from ...protocol.sweep.status import AttemptView
 from ..deploy.snapshot import complete, unpack_into
 from ..programs import program
 from ..reservations import Reservations
@@ -39,6 +41,7 @@ from ..session import core_count
 from .batch import write_batch
 from .delivery import send_attempts, send_outputs
 from .journal import FILE_NAME, attempt_path
+from .running import in_batches
 from .status import attempt_events
 
 LIVE_LOG_BYTES = 2**13
@@ -168,6 +171,17 @@ def peek(worker: Any, key: str) -> LiveAttempts:
         except FileNotFoundError:  # it has just been handed over
             continue
     return found
+
+
+@handles(ListRunning)
+def list_running(worker: Any, key: str) -> list[AttemptView]:
+    workspace = _workspaces.get((worker.address, key))
+    if not workspace or not workspace.running:
+        return []
+    name = str(worker.name).rpartition("://")[2]
+    reservations = Reservations(name, "" if workspace.own_node else workspace.folder)
+    # A pool names its node only once it has started.
+    return [{**view, "node": name} for view in in_batches(list(workspace.running), reservations)]
 
 
 @handles(Leave)

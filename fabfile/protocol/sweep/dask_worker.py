@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from ..request import Request
 from .journal import FileSettings
+from .status import AttemptView
 
 NODE_VARIABLE = "FABFLEET_DASK_NODE"
 """On workers that fabfleet started, it holds an OwnNode as JSON."""
@@ -60,6 +61,10 @@ class Pull(Request[bytes]):
 
 
 class Peek(Request[LiveAttempts]):
+    key: str
+
+
+class ListRunning(Request[list[AttemptView]]):
     key: str
 
 

@@ -24,6 +24,7 @@ from ...protocol.slurm.arrays import (
 from ...protocol.slurm.drops import DropFromTasks
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import RoundRequest
+from ...protocol.sweep.status import AttemptView
 from ...runs.handle import Cleaned
 from ...scheduling.cells import Needs
 from ...scheduling.plan import Capacity, least_load
@@ -285,6 +286,7 @@ class _Arrays:
         queue_poll, disk_poll = _Backoff(), _Backoff(0.3, 10)
         arrays = self._submitted()
         jobs: list[Job] = []
+        attempts: list[AttemptView] = []
         began, left = time.monotonic(), len(store.open_cells())
         while not store.is_stopped:
             store.dropped.catch_up()
@@ -304,9 +306,10 @@ class _Arrays:
                     return None
             elif disk_poll.is_due():
                 self.collect()
+                attempts = journals.running(store, self._slurm.agent, _SOURCE, details=False)
             done = self._collector.cells_closed
             seconds_left = (time.monotonic() - began) * (left - done) / done if done else None
-            tick(Progress(self._engine.running, seconds_left))
+            tick(Progress(self._engine.running, seconds_left, attempts=attempts))
             time.sleep(0.1)
         return None
 

@@ -18,11 +18,13 @@ from ....protocol.sweep.dask_worker import (
     DaskRound,
     FinishedTask,
     Leave,
+    ListRunning,
     Peek,
     Pull,
     RoundBundle,
 )
 from ....protocol.sweep.journal import MOST_LOSSES
+from ....protocol.sweep.status import AttemptView
 from ....transport.agent_package import PACKAGE, agent_digest, agent_sources, agent_zip
 from ...collector import Collector
 from ...store import Store
@@ -78,7 +80,8 @@ class Feeder:
 
     def run(self, tick: Tick) -> None:
         store, live = self._store, str(self._store.run.state / LIVE_FILE)
-        began, total, peek_at, running = time.monotonic(), len(self._waiting), 0.0, 0
+        began, total, peek_at = time.monotonic(), len(self._waiting), 0.0
+        running: list[AttemptView] = []
         try:
             self._spread_code(tick)
             while not store.is_stopped:
@@ -92,19 +95,16 @@ class Feeder:
                     peek_at = time.monotonic() + 1
                     attempts = {
                         k: v
-                        for found in self._ask(Peek(key=self._key)).values()
-                        if found
-                        for k, v in found.items()
+                        for tails in self._ask(Peek(key=self._key)).values()
+                        for k, v in (tails or {}).items()
                     }
                     write_json(live, attempts)
-                    running = len(attempts)
+                    found = self._ask(ListRunning(key=self._key)).values()
+                    running = [view for views in found for view in views or ()]
                     self._cancel(lambda number: self._placement(number) is None)
                 left = len(self._waiting) + len(self._in_flight)
-                tick(
-                    Progress(
-                        running, (time.monotonic() - began) * left / (total - left) if left < total else None
-                    )
-                )
+                seconds_left = (time.monotonic() - began) * left / (total - left) if left < total else None
+                tick(Progress(len(running), seconds_left, attempts=running))
         finally:
             remove_file(live)
             self._leave()
