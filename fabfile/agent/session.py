@@ -21,9 +21,14 @@ class Session:
         self.unresolved_env = node["env"]
         """The node's `env` as it was written, for cells that extend the values of another machine."""
         self.env = resolve(node["env"], os.environ)
-        """The node's `env` with the values that it has here."""
+        """The node's `env` with the values that it has here, on top of the variables for its `gpus`."""
         if extends(LIBRARY_PATH, node["env"].get(LIBRARY_PATH, "")):
             self.env[LIBRARY_PATH] = os.environ.get(LIBRARY_PATH, "")
+        self.gpus = node.get("gpus", [])
+        if self.gpus:
+            from ..common.gpu_variables import gpu_variables
+
+            self.env = {**gpu_variables(self.gpus, self.environment), **self.env}
         self.timeout = node["timeout"]
         """After this many seconds without a sign of life, a process counts as frozen."""
         self.kept: dict[str, Any] = {}

@@ -16,6 +16,7 @@ class NodeSettings(TypedDict):
     workdir: str
     python: str
     env: dict[str, str]
+    gpus: list[str]
     timeout: float
     """After this many seconds without a sign of life, a process counts as frozen."""
 

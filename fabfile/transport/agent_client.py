@@ -117,7 +117,12 @@ class AgentClient:
                 "(on a Mac: xcode-select --install), or set python in hosts.yaml."
             )
         settings = NodeSettings(
-            alias=node.alias, workdir=node.workdir, python=node.python, env=node.env, timeout=self._silence
+            alias=node.alias,
+            workdir=node.workdir,
+            python=node.python,
+            env=node.env,
+            gpus=node.gpus,
+            timeout=self._silence,
         )
         archive = agent_zip() if state == b"send" else b""
         install = {"install": _INSTALL, "size": len(archive)} if archive else {}

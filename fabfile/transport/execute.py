@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from ..common.command import assignments, quote
-from ..common.environment import exports
 from ..common.wire import CHUNK
 from ..config.placeholders import Command
 from ..debug import start_thread
@@ -23,7 +22,7 @@ from ..inventory.node import Node
 from .channel import Channel
 from .connection import NodeConnection
 from .group import NodeGroup
-from .script import RemoteScript, shell_path
+from .script import RemoteScript, node_exports, shell_path
 
 MAX_OUTPUT = 16 * 2**20
 
@@ -76,7 +75,7 @@ def run_everywhere(
 
 def _script(node: Node, command: Command) -> str:
     # Before the first sync there is no workdir, and the command runs at home.
-    enter = f"{exports(node.env)}cd && {{ cd -- {shell_path(node.workdir)} 2>/dev/null || :; }}; "
+    enter = f"{node_exports(node)}cd && {{ cd -- {shell_path(node.workdir)} 2>/dev/null || :; }}; "
     if "argv" in command.spec:
         return enter + "exec " + " ".join(_word(parts, node) for parts in command.spec["argv"])
     return f"{enter}{assignments(command.spec, _values(node))}eval {quote(command.spec['sh'])}"

@@ -17,7 +17,7 @@ from invoke.util import has_fileno, isatty
 from ..common.command import quote
 from ..common.environment import exports
 from .login import Login
-from .script import RemoteScript
+from .script import RemoteScript, node_exports
 
 _INPUT_CHUNK = 2**20
 
@@ -68,7 +68,7 @@ class NodeRunner(Runner):
         else:
             choice = f"set -- {quote(shell)}" + (" --norc" if shell.rpartition("/")[2] == "bash" else "")
         home = "cd; " if node.local else ""
-        return f'{home}{choice}; {exports(node.env)}{exports(env)}exec "$@" -c {quote(command)}'
+        return f'{home}{choice}; {node_exports(node)}{exports(env)}exec "$@" -c {quote(command)}'
 
     def read_proc_stdout(self, num_bytes: int) -> bytes:
         if not (data := next(self._output, b"")):

@@ -10,7 +10,10 @@ import time
 from collections.abc import Iterator
 
 from ..common.command import quote
+from ..common.environment import exports
+from ..common.gpu_variables import gpu_exports
 from ..errors import NodeError, UnreachableError
+from ..inventory.node import Node
 from .login import Login
 
 # One brace group, so that the shell has read all of it before anything else is sent. The status travels in a
@@ -36,6 +39,11 @@ def shell_path(path: str) -> str:
     """`path` quoted for sh, with a leading `~` left to mean the node's home."""
     home = re.match(r"~[\w.-]*(/|$)", path)
     return home[0] + quote(path[home.end() :]) if home and home[1] else path if home else quote(path)
+
+
+def node_exports(node: Node) -> str:
+    """Commands for sh that set the node's `env`, and the variables for its `gpus` that `env` does not set."""
+    return exports(node.env) + gpu_exports(node.gpus, unless_in=node.env)
 
 
 def new_marker() -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import FleetError, InputError
 from ..inventory.inventory import Inventory
@@ -63,7 +63,8 @@ class Slurm:
     def __init__(self, inventory: Inventory, login: Node | None) -> None:
         project = inventory.project
         self.login = login
-        node = login or local_submitter(inventory)
+        # Slurm chooses a job's GPUs, so the login node's own must not reach it.
+        node = replace(login, gpus=[]) if login else local_submitter(inventory)
         self._sessions = SessionPool([node], inventory.ssh)
         try:
             self.agent = self._sessions.agent(node.alias)

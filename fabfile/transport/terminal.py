@@ -6,21 +6,20 @@ import math
 import os
 import subprocess
 
-from ..common.environment import exports
 from ..debug import log
 from ..errors import FleetError, UnreachableError
 from ..inventory.inventory import SshSettings
 from ..inventory.node import Node
 from . import ssh
 from .login import Login
-from .script import shell_path, store_script
+from .script import node_exports, shell_path, store_script
 
 
 def open_shell(node: Node, settings: SshSettings) -> int:
     """Returns the shell's exit status."""
     # It is not a login shell, because /etc/profile would replace the PATH that cells get.
     script = (
-        f"{exports(node.env)}cd; cd -- {shell_path(node.workdir)} 2>/dev/null || "
+        f"{node_exports(node)}cd; cd -- {shell_path(node.workdir)} 2>/dev/null || "
         'echo "There is no workdir until the first sync, so this is the home folder." >&2; '
         'exec "${SHELL:-/bin/sh}"'
     )

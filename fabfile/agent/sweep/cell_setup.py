@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 from ...common.environment import extended, fill_variable
+from ...common.gpu_variables import gpu_variables
 from ...protocol.sweep.journal import QueuedCell
 from ...scheduling.allocate import Allocation
 from .journal import Journal, attempt_path
@@ -42,14 +43,6 @@ class CellSetups:
         for variable in _THREAD_VARIABLES:
             env.setdefault(variable, env.get("OMP_NUM_THREADS", str(threads)).partition(",")[0])
         if allocation.gpus:
-            env.update(_gpu_variables(allocation.gpus))
+            env.update(gpu_variables(allocation.gpus, env))
         cwd = env["PWD"] = os.path.normpath(os.path.join(settings["code"], config["cwd"]))
         return CellSetup(values, env, cwd)
-
-
-def _gpu_variables(gpus: list[str]) -> dict[str, str]:
-    variables = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"], ",".join(gpus))
-    if os.path.exists("/dev/kfd"):
-        # AMD's HIP would apply the CUDA list to what the ROCr list has left, and so find nothing.
-        variables["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(len(gpus))))
-    return variables
