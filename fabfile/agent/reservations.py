@@ -1,6 +1,9 @@
-"""Who is running what on this node: one small file for each pool or gang, under one lock.
+"""Who is running what on this machine: one small file for each pool or gang.
 
-It lives on the local disk, because a home folder may be shared between nodes. Whoever takes the lock next
+Each alias has a folder and a lock, which version 0.1 uses too. Whoever allocates also takes the lock of the
+whole machine, and reads the folders of the other aliases.
+
+It all lives on the local disk, because a home folder may be shared between nodes. Whoever reads it next
 ends the processes of an owner that was killed.
 """
 
@@ -18,22 +21,15 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..common import locks, process_table, processes
 from ..common.errors import StuckError
-from ..common.files import private_folder, read_json, remove_file, safe_name
+from ..common.files import list_folder, private_folder, read_json, remove_file, safe_name
 from ..protocol.hello import STALL_FACTOR
+from ..protocol.resources import Holding, NodeSize
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _LOCK = "lock"
 _BLOCK = 4096
-
-
-class Holding(TypedDict, total=False):
-    """One process that an owner has started, and what that process occupies."""
-
-    process: processes.Identity | None
-    slots: list[int]
-    gpus: list[str]
 
 
 class Details(TypedDict, total=False):
@@ -45,7 +41,10 @@ class Details(TypedDict, total=False):
     """That of a pool's journal."""
     version: int
     wish: list[Any] | None
-    """Since when a pool's next cell has waited, and how many slots and GPUs it needs."""
+    """Since when the owner has waited, and the slots, GPUs and memory that it needs."""
+    node: NodeSize
+    elsewhere: str
+    """A reader adds it to an entry under another alias: the name of that alias's folder."""
     ports: list[int]
 
 
@@ -61,13 +60,17 @@ class Reservations:
         # /var/tmp is cleaned less eagerly than /tmp.
         usual = "/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp"
         base = base or os.environ.get("FABFLEET_TMP") or usual
-        home = zlib.crc32(os.fsencode(os.path.expanduser("~")))
-        mine = private_folder(os.path.join(base, f"fabfleet-{os.getuid()}"))
-        self.folder = private_folder(os.path.join(mine, f"ledger-{safe_name(alias)}-{home:08x}"))
+        self._home = f"-{zlib.crc32(os.fsencode(os.path.expanduser('~'))):08x}"
+        self._mine = private_folder(os.path.join(base, f"fabfleet-{os.getuid()}"))
+        self._name = f"ledger-{safe_name(alias)}{self._home}"
+        self.folder = private_folder(os.path.join(self._mine, self._name))
+        self._machine_path = os.path.join(self._mine, f"machine{self._home}.lock")
+        self._machine_lock = os.open(self._machine_path, os.O_RDWR | os.O_CREAT, 0o600)
         self._lock = os.open(os.path.join(self.folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError):  # it was never opened
+            os.close(self._machine_lock)
             os.close(self._lock)
 
     @contextlib.contextmanager
@@ -78,6 +81,33 @@ class Reservations:
             yield
         finally:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def allocating(self) -> Iterator[None]:
+        """The lock of the whole machine. Take it inside `locked`."""
+        locks.acquire(self._machine_lock, self._machine_path)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._machine_lock, fcntl.LOCK_UN)
+
+    def elsewhere(self) -> list[Entry]:
+        """The entries of live owners under this machine's other aliases, after ending what dead ones left."""
+        live = []
+        for name in os.listdir(self._mine):
+            if name == self._name or not (name.endswith(self._home) and name.startswith("ledger-")):
+                continue
+            for mark in list_folder(f"{self._mine}/{name}"):
+                path = f"{self._mine}/{name}/{mark}"
+                # Its owner may be writing it, since we do not hold that alias's lock.
+                entry: Entry | None = None if mark == _LOCK else read_json(path) or read_json(path)
+                if entry and processes.is_alive(entry["owner"]):
+                    entry["elsewhere"] = name
+                    live.append(entry)
+                elif entry:
+                    end_processes_of(entry, mark)
+                    remove_file(path)
+        return live
 
     def entries(self, without: str = "") -> list[Entry]:
         """The entries of live owners, after ending what dead ones left. Call it under the lock."""
@@ -111,9 +141,9 @@ class Reservations:
 
     def touch(self) -> None:
         """Keeps cleaners of temporary folders away from a run that takes weeks."""
-        for name in os.listdir(self.folder):
+        for path in [self._machine_path, *(f"{self.folder}/{name}" for name in os.listdir(self.folder))]:
             with contextlib.suppress(FileNotFoundError):
-                os.utime(os.path.join(self.folder, name))
+                os.utime(path)
 
 
 class Reservation:

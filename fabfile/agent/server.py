@@ -14,7 +14,7 @@ from ..protocol.hello import VERSION, Hello, NodeSettings
 from ..protocol.request import HANDLERS, Envelope, Failure, Success
 from . import copies
 from .heartbeat import Heartbeat
-from .session import Session, core_count
+from .session import Session, core_count, memory_size
 
 CRASHED = 200
 """An exit status. It is above 127, so that the login script does not go on to try another Python."""
@@ -53,6 +53,7 @@ def _hello(session: Session) -> Hello:
         python=session.python,
         workdir=session.workdir,
         cores=core_count(),
+        memory=memory_size(),
         has_python=session.python in (sys.executable, os.path.basename(sys.executable)),
     )
 

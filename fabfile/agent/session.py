@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
-from typing import Any
+from typing import Any, cast
 
 from ..common.command import expand_home
 from ..common.environment import LIBRARY_PATH, extends, resolve
 from ..common.wire import Wire
-from ..protocol.hello import NodeSettings
+from ..protocol.hello import NodeSettings, Sharing
 
 
 class Session:
@@ -31,6 +32,9 @@ class Session:
             self.env = {**gpu_variables(self.gpus, self.environment), **self.env}
         self.timeout = node["timeout"]
         """After this many seconds without a sign of life, a process counts as frozen."""
+        self.sharing = cast(
+            Sharing, {key: each for key, each in node.items() if key in Sharing.__annotations__}
+        )
         self.kept: dict[str, Any] = {}
         """What an operation keeps between requests."""
 
@@ -51,6 +55,15 @@ class Session:
     @property
     def values(self) -> dict[str, str]:
         return {"node": self.alias, "python": self.python}
+
+
+def memory_size() -> int:
+    """In MiB: the machine's memory, or less in a container that has a limit."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            size = min(size, int(file.read()))
+    return size // 2**20
 
 
 def core_count() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,6 +63,9 @@ class Inventory:
         self.modified = self.path.stat().st_mtime_ns if self.path and self.path.is_file() else None
         """The file's time just before it was read."""
         self._folder = self.path.parent.resolve() if self.path else Path.cwd()
+        self._identity = (
+            f"{zlib.crc32(os.fsencode(self._folder / (self.path.name if self.path else ''))):08x}"
+        )
         self._is_empty = source is None
         if isinstance(source, Mapping):
             self._title, document = "the inventory", Value.of(source, "inventory")
@@ -173,7 +177,7 @@ class Inventory:
 
     def _node(self, alias: str, keys: Section) -> Node:
         node = read_node(alias, keys, self._folder, f"~/fabfleet/{self.project.name}")
-        return replace(node, env=combine(self.project.env, node.env))
+        return replace(node, env=combine(self.project.env, node.env), inventory=self._identity)
 
     def _read_nodes(self, listing: Value) -> dict[str, Node]:
         nodes: dict[str, Node] = {}

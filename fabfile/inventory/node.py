@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ..config.value import Section, Value
+from ..protocol.hello import Sharing
 
 NODE_KEYS = (
     *("host", "user", "port", "identity", "proxy_jump", "lan_ip", "slots", "speed", "gpus"),
     *("tags", "workdir", "python", "env", "local", "enabled"),
 )
 MAX_SLOTS = 4096
+_NEWER_KEYS = ("proxy_jump", "inventory")
+"""Version 0.1 cannot read a run whose nodes have them."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,16 @@ class Node:
     enabled: bool = True
     proxy_jump: str | None = None
     """The value of ssh's ProxyJump option."""
+    inventory: str = field(default="", compare=False, repr=False)
+    """What the nodes of one hosts.yaml have in common."""
+
+    @property
+    def sharing(self) -> Sharing:
+        return {"inventory": self.inventory} if self.inventory else {}
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value or key != "proxy_jump"}
+        keys = asdict(self) | {"inventory": ""}
+        return {key: value for key, value in keys.items() if value or key not in _NEWER_KEYS}
 
 
 def read_node(alias: str, keys: Section, folder: Path, workdir: str) -> Node:

@@ -11,7 +11,16 @@ STALL_FACTOR = 4
 """A process that may only be waiting for a slow disk is given this many times the usual timeout."""
 
 
-class NodeSettings(TypedDict):
+class Sharing(TypedDict, total=False):
+    """How a node shares its machine with other nodes and other people."""
+
+    inventory: str
+    """The same for all nodes of one hosts.yaml."""
+    memory: int
+    """In MiB. Without it the node has all of the machine's."""
+
+
+class NodeSettings(Sharing):
     alias: str
     workdir: str
     python: str
@@ -26,5 +35,7 @@ class Hello(TypedDict):
     python: str
     workdir: str
     cores: int
+    memory: int
+    """In MiB."""
     has_python: bool
     """True if the agent itself runs under the node's `python`. False leaves the question open."""

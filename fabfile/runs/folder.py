@@ -9,6 +9,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +102,7 @@ class RunFolder:
         ]
 
     def as_used(self, node: Node) -> Node:
-        return Node(
-            **node.as_json() | {"workdir": self.info["nodes"].get(node.alias, node.as_json())["workdir"]}
-        )
+        return replace(node, workdir=self.info["nodes"].get(node.alias, {}).get("workdir", node.workdir))
 
     def make_latest(self) -> None:
         draft = self.path.parent / f".{LATEST}-{os.urandom(4).hex()}"

@@ -7,8 +7,11 @@ from typing import NamedTuple, Protocol
 
 class Needs(NamedTuple):
     slots: int = 1
-    gpus: int = 0
+    gpus: float = 0
+    """Below 1 it is a share of one device."""
     tags: tuple[str, ...] = ()
+    memory: int = 0
+    """In MiB."""
 
 
 class Cell(Protocol):

@@ -20,14 +20,23 @@ class Capacity:
     speed: float = 1.0
     busy_until: float = 0.0
     """In cost per unit of speed, like every time here."""
+    memory: int = 0
+    """In MiB, or 0 while it is unknown."""
     _lanes: dict[Needs, int] = field(default_factory=dict, init=False, repr=False)
 
     def lanes(self, needs: Needs) -> int:
         """How many such cells it can run at once; 0 if they do not fit."""
         if needs not in self._lanes:
-            by_gpus = self.gpus // needs.gpus if needs.gpus else self.slots
-            fits = self.tags.issuperset(needs.tags)
-            self._lanes[needs] = min(self.slots // needs.slots, by_gpus) if fits else 0
+            most = [self.slots // needs.slots]
+            if needs.gpus:
+                most.append(
+                    self.gpus // int(needs.gpus)
+                    if needs.gpus >= 1
+                    else self.gpus * int(1.000001 / needs.gpus)
+                )
+            if needs.memory and self.memory:
+                most.append(self.memory // needs.memory)
+            self._lanes[needs] = min(most) if self.tags.issuperset(needs.tags) else 0
         return self._lanes[needs]
 
 
@@ -39,7 +48,9 @@ class _Timeline:
         self.free = [node.busy_until] * node.slots
 
     def _width(self, needs: Needs) -> int:
-        return max(needs.slots, self.node.slots // self.node.lanes(needs)) if needs.gpus else needs.slots
+        if needs.gpus or needs.memory:
+            return max(needs.slots, self.node.slots // self.node.lanes(needs))
+        return needs.slots
 
     def next_start(self, needs: Needs) -> float:
         width = self._width(needs)
@@ -47,7 +58,7 @@ class _Timeline:
 
     def add(self, cell: Cell) -> None:
         duration = _weight(cell) / self.node.speed
-        if cell.needs.slots == 1 and not cell.needs.gpus:
+        if cell.needs.slots == 1 and not cell.needs.gpus and not cell.needs.memory:
             heapq.heapreplace(self.free, self.free[0] + duration)
             return
         taken = [heapq.heappop(self.free) for _ in range(self._width(cell.needs))]

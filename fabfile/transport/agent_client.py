@@ -105,6 +105,7 @@ class AgentClient:
         self.has_python = hello["has_python"]
         self.cores = hello["cores"]
         self.slots: int = node.slots or self.cores
+        self.memory = hello["memory"]
         done = "sent and started" if state == b"send" else "started"
         log.debug("%s: %s the agent in %.0f ms", node.alias, done, 1000 * (time.monotonic() - began))
 
@@ -123,6 +124,7 @@ class AgentClient:
             env=node.env,
             gpus=node.gpus,
             timeout=self._silence,
+            **node.sharing,
         )
         archive = agent_zip() if state == b"send" else b""
         install = {"install": _INSTALL, "size": len(archive)} if archive else {}

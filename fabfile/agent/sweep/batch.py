@@ -11,7 +11,7 @@ from typing import Any
 
 from ...common import processes
 from ...common.files import read_json
-from ...protocol.sweep.journal import Add, RoundSettings, read_queued_cell
+from ...protocol.sweep.journal import RoundSettings, add_event, read_queued_cell
 from ..reservations import Reservation, Reservations
 from .journal import Journal
 from .pool import Pool
@@ -32,7 +32,7 @@ class _TaskPool(Pool):
 
 def write_batch(folder: str, settings: RoundSettings, cells: Iterable[Sequence[Any]]) -> None:
     """`cells` are queued cells as they come out of JSON."""
-    adds: list[Add] = [("add", *read_queued_cell(fields)) for fields in cells]
+    adds = [add_event(read_queued_cell(fields)) for fields in cells]
     os.makedirs(os.path.join(folder, "attempts"))
     journal = Journal(folder)
     try:

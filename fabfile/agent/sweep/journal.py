@@ -15,6 +15,7 @@ from typing import NamedTuple, cast
 
 from ...common.errors import RefusedError
 from ...common.files import append_whole, whole_lines
+from ...protocol.resources import Resources
 from ...protocol.sweep.journal import (
     FORMAT,
     MOST_LOSSES,
@@ -60,7 +61,7 @@ class Journal:
         """How often a cell was queued again, counted apart for losses (True) and failures (False)."""
         self.touched: set[int] | None = None
         """If it is set, it gathers the cells that events name."""
-        self._heaps: dict[tuple[int, int], list[tuple[float, int, int]]] = {}
+        self._heaps: dict[Resources, list[tuple[float, int, int]]] = {}
 
     def close(self) -> None:
         os.close(self.fd)
@@ -109,15 +110,18 @@ class Journal:
         assert settings, "a task has the settings of its own cells"
         return settings
 
-    def heads(self) -> list[tuple[float, int, int, int]]:
-        """The costliest queued cell of each size, costliest first: minus its cost, its offset, slots, GPUs."""
+    def heads(self) -> list[tuple[float, int, Resources]]:
+        """The costliest queued cell of each size, as minus its cost, its offset and its size.
+
+        The costliest comes first and, among equals, the one that needs most memory.
+        """
         heads = []
         for shape, heap in self._heaps.items():
             while heap and self.queued.get(heap[0][2]) != heap[0][1]:
                 heapq.heappop(heap)
             if heap:
-                heads.append((heap[0][0], heap[0][1], *shape))
-        return sorted(heads)
+                heads.append((heap[0][0], heap[0][1], shape))
+        return sorted(heads, key=lambda head: (head[0], -head[2].memory, head[1]))
 
     def lose_running(self, why: str) -> None:
         """Records the attempts of a pool that has died."""
@@ -197,7 +201,7 @@ class Journal:
 
     def _queue(self, queued: QueuedCell, offset: int) -> None:
         self.queued[queued.cell] = offset
-        heap = self._heaps.setdefault((queued.slots, queued.gpus), [])
+        heap = self._heaps.setdefault(queued.resources, [])
         heapq.heappush(heap, (-queued.cost, offset, queued.cell))
 
     def _cancel(self, cells: Iterable[int]) -> None:

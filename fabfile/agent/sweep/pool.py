@@ -14,11 +14,13 @@ from typing import Any
 from ...common import children, processes
 from ...common.command import fill_command
 from ...common.files import free_bytes, remove_file, write_json
+from ...protocol.resources import Holding
 from ...protocol.sweep.journal import Event, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
-from ...scheduling.allocate import Allocation, allocate
+from ...scheduling.allocate import Allocation
 from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
-from ..reservations import Entry, Holding, Reservation, Reservations, wake
+from ..reservations import Entry, Reservation, Reservations
+from .admission import Admission
 from .attempt import DISK_FULL, Attempt
 from .cell_setup import CellSetups
 from .journal import Journal, attempt_path, new_start
@@ -55,8 +57,7 @@ class Pool:
         self._held: dict[int, Holding] = {}
         self._pipes: dict[int, Attempt] = {}
         self._unrecorded: list[Event] = []
-        self._request: list[Any] | None = None
-        """Since when the next cell has waited, and its slots and GPUs. Entries keep it under the key "wish"."""
+        self._admission = Admission(self._journal)
         self._setups = CellSetups(self._journal)
         self._stopping = self._disk_full = False
         self._poller = select.poll()
@@ -84,8 +85,10 @@ class Pool:
         next_beat = 0.0
         while True:
             with self._reservations.locked():
-                entry.beat()
-                if not self._turn(entry):
+                with self._reservations.allocating():
+                    entry.beat()
+                    goes_on = self._turn(entry)
+                if not goes_on:
                     # Under the lock, so that no cell is added between our last look and our exit.
                     processes.end_family([os.getpid()], self._mark)
                     remove_file(heartbeat)
@@ -121,7 +124,7 @@ class Pool:
         """Records what has ended and starts what may start. Says whether to go on."""
         journal = self._journal
         journal.catch_up()
-        others = self._reservations.entries(without=self._mark)
+        others = self._reservations.entries(without=self._mark) + self._reservations.elsewhere()
         self._disk_full = self._disk_full and free_bytes(journal.folder) < ROOM_TO_START
         now = time.time()
         expired = [cell for cell, (_, until) in journal.held.items() if until <= now]
@@ -137,35 +140,16 @@ class Pool:
             if self._stopping or cell in journal.cancelled:
                 attempt.abort("stopped")
         halted = self._stopping or self._disk_full
-        self._request = None if halted else self._request
-        held = list(self._held.values())
-        if (held, self._request) != (entry.fields["held"], entry.fields.get("wish")):
-            with contextlib.suppress(OSError):
-                entry.update(held=held, wish=self._request)
-            for other in others:
-                if other.get("wish"):
-                    wake(other)
+        self._admission.publish(entry, list(self._held.values()), others, halted=halted)
         # Results that could not be written are worth waiting for, unless we are told to stop.
         must_stay = bool(self._attempts) or (bool(self._unrecorded) and not self._stopping)
         return must_stay or (journal.has_work and not halted)
 
     def _start_next(self, others: list[Entry]) -> bool:
         journal = self._journal
-        heads = journal.heads()
-        if not heads:
-            self._request = None
+        if not (chosen := self._admission.next(list(self._held.values()), others)):
             return False
-        since = self._request[0] if self._request else time.time()
-        requests = sorted(filter(None, (other.get("wish") for other in others)))
-        older = [(request[1], request[2]) for request in requests if request[0] < since]
-        held = [*self._held.values(), *(holding for other in others for holding in other["held"])]
-        allocation = allocate(journal.latest_round, held, older, [head[2:] for head in heads])
-        if not allocation:
-            self._request = [since, *heads[0][2:]]
-            return False
-        if allocation.choice == 0:
-            self._request = None
-        queued = journal.cell_at(heads[allocation.choice][1])
+        queued, allocation = journal.cell_at(chosen[0]), chosen[1]
         journal.append([new_start(queued.cell, allocation.slots[0])])
         self._start(queued, allocation)
         return True
@@ -180,7 +164,7 @@ class Pool:
         self._attempts[queued.cell] = attempt
         attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
         process = processes.identify(attempt.pid) if attempt.pid else None
-        self._held[queued.cell] = {"process": process, "slots": allocation.slots, "gpus": allocation.gpus}
+        self._held[queued.cell] = {"process": process, **allocation.holding()}
         for pipe in attempt.pipes:
             self._pipes[pipe] = attempt
             self._poller.register(pipe, select.POLLIN)

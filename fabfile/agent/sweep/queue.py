@@ -24,6 +24,7 @@ from ...protocol.sweep.journal import (
     Event,
     Round,
     RoundRequest,
+    add_event,
     read_queued_cell,
     round_on_node,
 )
@@ -203,6 +204,7 @@ def begin_round(session: Session, settings: RoundRequest) -> None:
     queue = _attached(session)
     journal = queue.journal
     whole = round_on_node(settings, session.state, core_count(), session.env, session.values)
+    whole = {**whole, **session.sharing}
     needed = pool_version_needed(whole)
     with queue.reservations.locked():
         queue.refresh()
@@ -257,9 +259,7 @@ def _events_for(queue: RunQueue, orders: QueueOrders, *, accepts_cells: bool) ->
         events.append(("cancel", cancels))
     if orders["hold"]:
         events.append(("hold", orders["hold"], time.time() + HOLD_SECONDS))
-    adds: list[Add] = [
-        ("add", *each) for each in offered if accepts_cells and each.cell not in journal.running
-    ]
+    adds = [add_event(each) for each in offered if accepts_cells and each.cell not in journal.running]
     return [*events, *queue.for_pools_from(queue.version_needed(), adds, [add[1] for add in adds])]
 
 

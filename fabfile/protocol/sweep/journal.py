@@ -13,9 +13,10 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypedDict, Union
+from typing import Any, Literal, NamedTuple, TypedDict, Union, cast
 
 from ...common.command import CommandSpec
+from ..resources import NodeSize, Resources
 
 FORMAT = 1
 
@@ -49,11 +50,6 @@ class FileSettings(_OptionalFileSettings):
     timeout: float | None
     retries: int
     has_cost: bool
-
-
-class NodeSize(TypedDict):
-    slots: int
-    gpus: list[str]
 
 
 class RoundRequest(NodeSize):
@@ -99,14 +95,24 @@ class QueuedCell(NamedTuple):
     round: int
     cost: float
     slots: int
-    gpus: int
+    gpus: float
     config: int
     values: dict[str, str]
+    memory: int = 0
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.slots, self.memory, self.gpus)
 
 
 def read_queued_cell(fields: Sequence[Any]) -> QueuedCell:
     """Takes the list that JSON made of a queued cell. Fields that a later version added are skipped."""
-    return QueuedCell._make(fields[: len(QueuedCell._fields)])
+    return QueuedCell(*fields[: len(QueuedCell._fields)])
+
+
+def add_event(queued: QueuedCell) -> Add:
+    """Only a cell that declares memory has that field, so that a version 1 pool can run the others."""
+    return cast(Add, ("add", *(queued if queued.memory else queued[:-1])))
 
 
 class AttemptDetails(TypedDict, total=False):
@@ -152,7 +158,7 @@ class AttemptRecord(AttemptDetails):
 
 Format = tuple[Literal["format"], int]
 Round = tuple[Literal["round"], RoundSettings]
-Add = tuple[Literal["add"], int, int, float, int, int, int, dict[str, str]]
+Add = tuple[Literal["add"], int, int, float, int, float, int, dict[str, str]]
 """The fields of a QueuedCell follow the name."""
 Hold = tuple[Literal["hold"], list[int], float]
 """These cells do not start while they move to another node. The pool releases them at the given time."""
