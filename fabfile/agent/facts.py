@@ -9,6 +9,7 @@ from ..common import children
 from ..common.files import free_bytes
 from ..common.processes import HAS_PROC, output_of
 from ..protocol.facts import CountBusySlots, GetFacts, GetLoginAddress, HasProgram, NodeFacts
+from ..protocol.gpus import Gpu
 from ..protocol.request import handles
 from .reservations import Reservations, busy_slots
 from .session import Session
@@ -17,13 +18,15 @@ from .session import Session
 @handles(GetFacts)
 def report(session: Session) -> NodeFacts:
     total, available = _memory()
+    gpus = devices(session)
     return {
         "busy": busy(session),
         "load": round(os.getloadavg()[0], 2),
         "memory_mb": total,
         "memory_free_mb": available,
         "disk_free_mb": free_bytes(session.workdir) // 10**6,
-        "gpus": gpus(session),
+        "gpus": gpu_names(gpus),
+        "devices": gpus,
         "has_python": has_program(session, name=session.python),
     }
 
@@ -47,24 +50,16 @@ def has_program(session: Session, name: str) -> bool:
     return os.access(os.path.join(session.workdir, path), os.X_OK)
 
 
-def gpus(session: Session) -> list[str]:
-    """Their names, where NVIDIA's or AMD's tool is installed."""
-    if has_program(session, name="nvidia-smi"):
-        return re.findall(r"^GPU \d+: (.*?)(?: \(UUID.*)?$", tool_output(session, "nvidia-smi", "-L"), re.M)
-    if has_program(session, name="rocm-smi"):
-        listing = tool_output(session, "rocm-smi", "--showproductname")
-        return re.findall(r"^GPU\[\d+\]\s*: Card series:\s*(.*?)\s*$", listing, re.M | re.I)
-    return []
+def devices(session: Session) -> list[Gpu]:
+    if not any(has_program(session, name=tool) for tool in ("nvidia-smi", "amd-smi", "rocm-smi")):
+        return []
+    from .gpus import probe
+
+    return probe(session.environment)
 
 
-def tool_output(session: Session, *argv: str, timeout: float = 10) -> str:
-    """What a program prints in the node's environment. It is empty if the program is missing or hangs."""
-    folder = session.workdir if os.path.isdir(session.workdir) else "/"
-    try:
-        done = children.run(list(argv), {**session.environment, "LC_ALL": "C"}, folder, timeout=timeout)
-    except OSError:
-        return ""
-    return "" if done.code is None else done.stdout
+def gpu_names(gpus: list[Gpu]) -> list[str]:
+    return [gpu["name"] for gpu in gpus if gpu["parent"] is None]
 
 
 def _memory() -> tuple[int | None, int | None]:

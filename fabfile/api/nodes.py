@@ -11,6 +11,8 @@ from .base import ClusterBase, public
 from .options import PathLike
 
 if TYPE_CHECKING:
+    from ..protocol.gpus import Gpu
+    from ..protocol.top import TopProcess
     from .run_status import RunStatus
 
 _RECENT_RUNS = 5
@@ -37,6 +39,11 @@ class NodeStatus:
     memory_free_mb: int | None
     disk_free_mb: int | None
     gpus: list[str] | None
+    """Their names."""
+    devices: list[Gpu] | None
+    speed: float | None
+    """Of one slot, beside other nodes': as hosts.yaml gives it, or as sweeps have shown it."""
+    top: list[TopProcess] | None
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,8 @@ class NodeMethods(ClusterBase):
         return StarterFiles(*write_starter_files(Path(folder), source, on_message or (lambda _: None)))
 
     @public
-    def status(self, run: str | None = None) -> ClusterStatus:
-        """Each node's load and free room, and how far the runs are, or only the one named."""
+    def status(self, run: str | None = None, *, top: bool = False) -> ClusterStatus:
+        """Each node's load and free room, and how far the runs are, or only the one named. `top` adds its processes."""
         from ..runs.folder import list_runs
         from ..runs.overview import survey
         from .handles import open_handle
@@ -74,7 +81,7 @@ class NodeMethods(ClusterBase):
         ]
         chosen = scope.nodes if scope.names_nodes or inventory.nodes or not runs else []
         search = RunSearch(scope)
-        nodes = survey(inventory, chosen, handles, search.ask if run is None else lambda agent: None)
+        nodes = survey(inventory, chosen, handles, search.ask if run is None else lambda agent: None, top)
         found = [status_of(handle) for handle in handles]
         if run is None:
             rebuilt = search.ask_submitters().rebuild(lambda each: each.is_alive)

@@ -27,16 +27,23 @@ def init(flags: Flags) -> int:
     return 0
 
 
-@task(INVENTORY, NODES, Flag("run", "Show only this run."), JSON)
+@task(
+    INVENTORY,
+    NODES,
+    Flag("run", "Show only this run."),
+    Flag("top", "Also show what is loading each node.", bool),
+    JSON,
+)
 def status(flags: Flags) -> int:
     """Show each node's load and free room, and how far the runs are."""
     from dataclasses import asdict
 
-    from ..reports.tables import node_table, run_table
+    from ..reports.nodes import node_tables
+    from ..reports.tables import run_table
 
-    found = flags.cluster.status(flags.get("run"))
+    found = flags.cluster.status(flags.get("run"), top=bool(flags.get("top")))
     nodes, runs = [asdict(node) for node in found.nodes], [run_row(run) for run in found.runs]
-    tables = [node_table(nodes) if nodes else "", run_table(runs) if runs else ""]
+    tables = [*node_tables(nodes), run_table(runs) if runs else ""]
     flags.answer({"nodes": nodes, "runs": runs}, "\n\n".join(filter(None, tables)))
     errors = {node.alias: node.error for node in found.nodes if node.error}
     say_failures(errors)

@@ -109,7 +109,7 @@ def _gpus(node: Node, found: list[str]) -> Check:
     if len(found) >= needed:
         return Check("gpus", "ok", len(found))
     advice = (
-        f"hosts.yaml promises the GPUs {','.join(node.gpus)}, and nvidia-smi or rocm-smi shows "
+        f"hosts.yaml promises the GPUs {','.join(node.gpus)}, and nvidia-smi, amd-smi or rocm-smi shows "
         f"{len(found) or 'none'}. Check the driver, or correct gpus."
     )
     return Check("gpus", "fail", len(found), advice)

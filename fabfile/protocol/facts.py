@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from .gpus import Gpu
 from .request import Request
 
 
@@ -14,6 +15,8 @@ class NodeFacts(TypedDict):
     memory_free_mb: int | None
     disk_free_mb: int
     gpus: list[str]
+    """Their names."""
+    devices: list[Gpu]
     has_python: bool
 
 

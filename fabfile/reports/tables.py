@@ -1,34 +1,11 @@
-"""Tables of nodes and runs."""
+"""Tables of runs."""
 
-from collections import Counter
 from typing import Any
 
 from ..runs.handle import Counts, OldCell
-from .text import duration, printable, size, table
+from .text import duration, printable, table
 
 RUN_COUNTS = ("total", "ok", "failed", "running", "queued")
-
-
-def node_table(nodes: list[dict[str, Any]]) -> str:
-    return table(["node", "state", "busy", "load", "memory free", "disk free", "GPUs"], map(_node_row, nodes))
-
-
-def _node_row(node: dict[str, Any]) -> list[Any]:
-    state = "unreachable" if not node["reachable"] else "not ready" if node["error"] else "up"
-    if node["busy"] is None:
-        return [node["alias"], state, *[None] * 5]
-    memory = [size(node[key] * 1e6) if node[key] else "?" for key in ("memory_free_mb", "memory_mb")]
-    gpus = ", ".join(f"{count} × {name}" for name, count in Counter(node["gpus"]).items())
-    busy = f"{node['busy']}/{node['slots']}"
-    return [
-        node["alias"],
-        state,
-        busy,
-        node["load"],
-        " of ".join(memory),
-        size(node["disk_free_mb"] * 1e6),
-        gpus,
-    ]
 
 
 def run_table(runs: list[dict[str, Any]]) -> str:

@@ -8,16 +8,22 @@ from ..errors import NodeError, UnreachableError
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.facts import GetFacts
+from ..protocol.top import GetTop
 from ..transport.agent_client import AgentClient
 from ..transport.sessions import visit_once
 from .handle import RunHandle
+from .speeds import remembered_speeds
 
-_FACTS = ("busy", "cores", "load", "memory_mb", "memory_free_mb", "disk_free_mb", "gpus")
+_FACTS = ("busy", "cores", "load", "memory_mb", "memory_free_mb", "disk_free_mb", "gpus", "devices", "top")
 _ANSWER_SECONDS = 30
 
 
 def survey(
-    inventory: Inventory, nodes: list[Node], handles: list[RunHandle], also: Callable[[AgentClient], None]
+    inventory: Inventory,
+    nodes: list[Node],
+    handles: list[RunHandle],
+    also: Callable[[AgentClient], None],
+    top: bool,
 ) -> list[dict[str, Any]]:
     """`also` gets each login, so that other questions need none of their own."""
     unfinished = [handle for handle in handles if not handle.run.finished]
@@ -26,6 +32,8 @@ def survey(
         facts: dict[str, Any] = {**agent.call(GetFacts(), timeout=_ANSWER_SECONDS)}
         if not facts.pop("has_python"):
             facts["error"] = missing_python(agent.python)
+        if top:
+            facts["top"] = agent.call(GetTop(), timeout=_ANSWER_SECONDS)
         for handle in unfinished:
             if agent.node.alias in handle.run.info["nodes"]:
                 handle.probe(agent)
@@ -35,10 +43,13 @@ def survey(
     answers = visit_once(nodes, inventory.ssh, ask)
     for handle in unfinished:
         handle.probe_scheduler()
-    rows = []
+    rows, speeds = [], remembered_speeds(inventory.project)
     for node in nodes:
         answer = answers[node.alias]
         row = {"alias": node.alias, "reachable": not isinstance(answer, UnreachableError), "error": None}
         details = {"error": str(answer)} if isinstance(answer, NodeError) else answer
-        rows.append(row | {"slots": node.slots} | dict.fromkeys(_FACTS) | details)
+        speed = node.speed or speeds.get(node.alias)
+        rows.append(
+            row | {"slots": node.slots, "speed": speed and round(speed, 2)} | dict.fromkeys(_FACTS) | details
+        )
     return rows

@@ -33,7 +33,7 @@ def examine(session: Session, lan_ip: str | None) -> Checkup:
         "workdir_problem": _workdir_problem(session),
         "free_bytes": free_bytes(session.workdir),
         "owns_lan_ip": lan_ip is not None and _is_own(lan_ip),
-        "gpus": facts.gpus(session),
+        "gpus": facts.gpu_names(facts.devices(session)),
         "cpu_score": _cpu_score(),
     }
 

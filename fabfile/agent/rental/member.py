@@ -29,7 +29,7 @@ def check(session: Session, job: Job) -> MemberReport:
         report = member.report()
         if report["state"] == NEW:
             member.runner(job["runtime"]).check()
-    report["gpus"] = facts.gpus(session)
+    report["gpus"] = facts.gpu_names(facts.devices(session))
     return report
 
 

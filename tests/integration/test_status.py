@@ -1,0 +1,31 @@
+"""What `status` shows of GPUs, speeds and other processes."""
+
+import json
+import os
+import pwd
+import subprocess
+
+from support.rental import write_program
+
+
+def test_status_names_who_uses_a_gpu_and_what_loads_the_node(fleet):
+    fleet.add_node("a", env={"PATH": f"{fleet.folder}/bin:$PATH"})
+    fleet.add_local("b")
+    (fleet.root / "results").mkdir()
+    (fleet.root / "results/.speeds.json").write_text(json.dumps({"format": 1, "learnt": {"a": 2.504}}))
+    me = pwd.getpwuid(os.getuid()).pw_name
+    hog = subprocess.Popen(["sh", "-c", "while :; do :; done", "a-secret"])
+    try:
+        used = f"<processes><process_info><pid>{hog.pid}</pid></process_info></processes>"
+        report = f"<nvidia_smi_log><gpu><uuid>x</uuid>{used}</gpu></nvidia_smi_log>"
+        write_program(fleet.folder / "bin/nvidia-smi", f"echo 'GPU 0: A100 (UUID: x)'; echo '{report}'")
+        a, b = fleet.run("status", "--json").json["nodes"]
+        shown = fleet.run("status", "--top", "--nodes", "a").stdout
+    finally:
+        hog.kill()
+        hog.wait()
+    assert (a["gpus"], a["speed"], a["top"], b["speed"], b["devices"]) == (["A100"], 2.5, None, None, [])
+    assert a["devices"][0]["processes"][0]["user"] == me
+    nodes, gpus, top = (table.splitlines()[2:] for table in shown.split("\n\n"))
+    assert nodes[0].split()[-1] == "2.5" and gpus[0].split() == ["a", "0", "A100", "?", "of", "?", "?", me]
+    assert top and all(line.split()[3].endswith("%") for line in top) and "a-secret" not in shown
