@@ -1,0 +1,134 @@
+"""Copies a folder over any stream, whole or not at all: a draft takes the old copy's place."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+
+from .copy_source import EVENT, TOP, Entry, list_source, open_plain, send_files
+from .copy_target import CopyTarget
+from .errors import RefusedError
+from .files import flush, remove_tree
+
+KnownFiles = dict[str, list[int]]
+"""By path, a file's size and time of modification."""
+
+_WHOLE = b"W"
+"""The last frame, if the folder did not change while it was sent."""
+
+
+def files_of(top: str) -> KnownFiles:
+    """What a target has already, and so need not be sent."""
+    finish_swap(top)
+    entries = list_source(top)["entries"] if os.path.isdir(top) else {}
+    return {path: _known_as(entry) for path, entry in entries.items() if entry["kind"] == "file"}
+
+
+def _known_as(entry: Entry) -> list[int]:
+    return [entry["size"], entry["mtime_ns"]]
+
+
+def send_folder(top: str, have: KnownFiles) -> Iterator[bytes]:
+    """The frames of a copy, none of which is empty. `have` is what `files_of` said of the target."""
+    listing = list_source(top)
+    for path, why in listing["unreadable"].items():
+        raise RefusedError(f"{path[2:]} cannot be read: {why}")
+    entries = listing["entries"]
+    files = [path for path, entry in entries.items() if entry["kind"] == "file"]
+    kept = [path for path in files if have.get(path) == _known_as(entries[path])]
+    yield json.dumps([entries, kept]).encode()
+    for frame in send_files(top, sorted(set(files) - set(kept)), {}):
+        if frame[:1] == EVENT and (event := json.loads(frame[1:]))["kind"] == "failed":
+            if list_source(top) != listing:
+                return
+            raise RefusedError(f"{event['path'][2:]} cannot be read: {event['reason']}")
+        yield frame
+    if list_source(top) == listing:
+        yield _WHOLE
+
+
+def receive_folder(top: str, frames: Iterable[bytes]) -> bool:
+    """Says whether `top` was replaced. Only one copy to it may be under way."""
+    with draft_of(top, frames) as is_whole:
+        if is_whole:
+            swap_in(top)
+        return is_whole
+
+
+@contextlib.contextmanager
+def draft_of(top: str, frames: Iterable[bytes]) -> Iterator[bool]:
+    """Gives whether the draft is whole, and so fit for `swap_in`. Afterwards only `top` is left."""
+    finish_swap(top)
+    draft, frames = _beside(top, "new"), iter(frames)
+    try:
+        try:
+            remove_tree(draft)
+            is_whole = _fill(draft, top, frames)
+        finally:
+            for _ in frames:  # the stream's next reader must not get the rest
+                pass
+        yield is_whole
+    finally:
+        remove_tree(draft)
+        finish_swap(top)
+
+
+def _fill(draft: str, top: str, frames: Iterator[bytes]) -> bool:
+    if not (first := next(frames, None)):
+        return False
+    entries: dict[str, Entry]
+    entries, kept = json.loads(first)
+    folders = {path for path, entry in entries.items() if entry["kind"] == "folder"}
+    have = files_of(top)
+    if TOP not in folders or any(
+        have.get(path) != _known_as(entries[path]) or path.rpartition("/")[0] not in folders for path in kept
+    ):
+        return False
+    new = dict(entries)
+    for path in kept:
+        del new[path]
+    with contextlib.closing(CopyTarget(draft, new)) as target:
+        target.prepare("this machine")
+        for frame in frames:
+            if frame == _WHOLE:
+                break
+            target.take(frame)
+        else:
+            return False
+    for path in kept:
+        try:
+            os.link(top + path[1:], draft + path[1:])
+        except OSError:  # some disks have no hard links
+            shutil.copy2(top + path[1:], draft + path[1:])
+    for path, entry in new.items():
+        if entry["kind"] in ("file", "folder"):
+            # Programs pick their latest save by its time, and a save may be a folder.
+            os.utime(draft + path[1:], ns=(entry["mtime_ns"], entry["mtime_ns"]))
+            fd = open_plain(draft + path[1:], os.O_RDONLY)
+            try:
+                flush(fd)
+            finally:
+                os.close(fd)
+    return True
+
+
+def swap_in(top: str) -> None:
+    """Call it inside `draft_of`."""
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(top, _beside(top, "old"))
+    os.rename(_beside(top, "new"), top)
+
+
+def finish_swap(top: str) -> None:
+    """After a kill between the two renames, the old copy is put back."""
+    old = _beside(top, "old")
+    if os.path.lexists(old):
+        remove_tree(old) if os.path.lexists(top) else os.rename(old, top)
+
+
+def _beside(top: str, suffix: str) -> str:
+    folder, name = os.path.split(top)
+    return os.path.join(folder, f".{name}.{suffix}")

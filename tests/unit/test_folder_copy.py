@@ -1,0 +1,75 @@
+import os
+
+import pytest
+
+from fabfile.common.errors import RefusedError
+from fabfile.common.folder_copy import files_of, receive_folder, send_folder
+
+
+def contents(top):
+    return {str(path.relative_to(top)): path.read_text() for path in top.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """A source, and a target that has an earlier copy of it."""
+    source, target = tmp_path / "source", tmp_path / "there" / "target"
+    (source / "step 1").mkdir(parents=True)
+    for name in ("step 1/weights", "same", "gone"):
+        (source / name).write_text(f"old {name}")
+    (source / "latest").symlink_to("step 1")
+    assert receive_folder(str(target), send_folder(str(source), {}))
+    assert contents(target) == contents(source)
+    (source / "step 1/weights").write_text("newer weights")
+    (source / "gone").rename(source / "moved")
+    return source, target
+
+
+def test_a_copy_mirrors_the_source_with_its_times_and_sends_only_what_changed(folders):
+    source, target = folders
+    os.utime(source / "step 1", (1000, 1000))
+    frames = list(send_folder(str(source), files_of(str(target))))
+    assert b"old same" not in b"".join(frames)
+    assert receive_folder(str(target), frames)
+    assert contents(target) == contents(source)
+    assert (os.readlink(target / "latest"), (target / "step 1").stat().st_mtime) == ("step 1", 1000)
+    assert os.listdir(target.parent) == ["target"]
+
+
+def test_a_stream_that_is_cut_anywhere_leaves_the_old_copy(folders):
+    source, target = folders
+    before, frames = contents(target), list(send_folder(str(source), {}))
+    for count in range(len(frames)):
+        assert not receive_folder(str(target), frames[:count])
+        assert (contents(target), os.listdir(target.parent)) == (before, ["target"])
+
+
+@pytest.mark.parametrize("name", ["moved", "step 1/weights", "new"])
+def test_a_source_that_changes_meanwhile_leaves_the_old_copy(folders, name):
+    source, target = folders
+    before = contents(target)
+
+    def frames():
+        for number, frame in enumerate(send_folder(str(source), {})):
+            yield frame
+            if number == 3:
+                (source / name).write_text("the next save, which is longer")
+
+    assert not receive_folder(str(target), frames())
+    assert contents(target) == before
+
+
+def test_a_kill_between_the_two_renames_loses_nothing(folders):
+    _, target = folders
+    before = contents(target)
+    target.rename(target.with_name(".target.old"))
+    assert len(files_of(str(target))) == 3
+    assert contents(target) == before
+
+
+def test_a_path_that_leads_out_of_the_folder_is_refused(folders):
+    source, target = folders
+    frames = [frame.replace(b"./moved", b"./../moved") for frame in send_folder(str(source), {})]
+    with pytest.raises(RefusedError, match="not a path in one of its folders"):
+        receive_folder(str(target), frames)
+    assert os.listdir(target.parent) == ["target"]
