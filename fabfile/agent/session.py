@@ -25,6 +25,8 @@ class Session:
         """The node's `env` with the values that it has here, on top of the variables for its `gpus`."""
         if extends(LIBRARY_PATH, node["env"].get(LIBRARY_PATH, "")):
             self.env[LIBRARY_PATH] = os.environ.get(LIBRARY_PATH, "")
+        # After `env` is resolved, because that is written to journals.
+        os.environ.update(node.get("passed", {}))
         self.gpus = node.get("gpus", [])
         if self.gpus:
             from ..common.gpu_variables import gpu_variables

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from ..common.errors import describe
+from ..config.value import Value
 from ..debug import log, recording
 from ..errors import FleetError, Say
 from ..inventory.inventory import Inventory, find_inventory
 from ..inventory.node import Node
+from ..inventory.passed import passed_values, present_values, read_names
 from .options import PathLike
 
 
@@ -28,6 +31,8 @@ class Scope:
         self._inventory = find_inventory(source)
         self._path = self._inventory.path and self._inventory.path.absolute()
         self._read_at = self._modified()
+        self.pass_env: tuple[str, ...] = ()
+        """The names that were given beside those of hosts.yaml."""
 
     def _modified(self) -> int | None:
         return self._path.stat().st_mtime_ns if self._path and self._path.exists() else None
@@ -37,7 +42,17 @@ class Scope:
         """As the file stands now, since a notebook outlives many edits."""
         if (modified := self._modified()) != self._read_at:
             self._inventory, self._read_at = find_inventory(self._path), modified
+        self._inventory = self._inventory.passing(self.pass_env)
         return self._inventory
+
+    def passing(self, names: Iterable[str] = ()) -> Scope:
+        """For work that is about to start: the same with more names for `pass_env`, all of which must be set."""
+        scope = self
+        if more := [name for name in names if name not in self.pass_env]:
+            scope = copy.copy(self)
+            scope.pass_env = (*self.pass_env, *more)
+        passed_values(scope.inventory.project.pass_env)
+        return scope
 
     @property
     def names_nodes(self) -> bool:
@@ -57,6 +72,7 @@ class Scope:
         """Keeps a debug log of one call, and gives failures of the disk the same family as all others."""
         inventory = self._inventory
         envs = [inventory.project.env, *(node.env for node in inventory.nodes.values())]
+        envs.append(present_values((*inventory.project.pass_env, *self.pass_env)))
         with recording(value for env in envs for value in env.values()):
             log.debug("began %s", name)
             try:
@@ -78,6 +94,7 @@ class ClusterBase:
         *,
         exclude: str | Iterable[str] | None = None,
         adhoc_hosts: bool = False,
+        pass_env: str | Iterable[str] = (),
         on_message: Callable[[str], None] | None = None,
     ) -> None:
         """Reads the inventory, and contacts no node.
@@ -85,12 +102,14 @@ class ClusterBase:
         `inventory` is a hosts.yaml or a mapping with its keys. By default it is $FABFLEET_HOSTS, or else the
         nearest hosts.yaml upward. `nodes` and `exclude` take aliases, ranges and tags. With `adhoc_hosts`, a name
         in `nodes` that the inventory lacks is an SSH destination. `on_message` gets the notices and warnings that
-        the command line prints, from any thread.
+        the command line prints, from any thread. `pass_env` adds to the names under that key of `project`.
         """
         choice: dict[str, Any] = {"nodes": _expression(nodes), "strangers": adhoc_hosts}
         if exclude:
             choice["exclude"] = _expression(exclude)
         self._scope = Scope(inventory, choice, on_message)
+        names = pass_env if isinstance(pass_env, str | Mapping) else list(pass_env)
+        self._scope.pass_env = read_names(Value.of(names, "--env"))
 
 
 def _expression(names: str | Iterable[str] | None) -> str | None:

@@ -37,6 +37,8 @@ class FileMethods(ClusterBase):
         from ..transport.sessions import visit_once
 
         scope, nodes = self._scope, self._scope.nodes
+        if scope.inventory.project.setup:
+            scope.passing()
         job = Sync(scope.inventory, scope.say, force=force, say_left_out=False)
         outcomes = visit_once(nodes, scope.inventory.ssh, job.apply)
         reports = {alias: SyncReport() for alias in outcomes} | successes(outcomes)

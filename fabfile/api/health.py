@@ -53,7 +53,7 @@ class HealthMethods(ClusterBase):
         from ..health.bisect_runner import BisectRunner
         from ..health.options import read_options
 
-        scope = self._scope
+        scope = self._scope.passing()
         options = Options(
             "bisect",
             cmd=cmd,

@@ -61,6 +61,7 @@ class RemoteMethods(ClusterBase):
         """
         from ..transport.execute import run_everywhere
 
+        self._scope.passing()
         options = Options("exec", cmd=cmd, timeout=timeout)
         command, seconds = (
             options.command(NODE_NAMES, self._scope.say),

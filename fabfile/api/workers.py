@@ -81,7 +81,7 @@ class WorkerMethods(ClusterBase):
         from ..transport.sessions import SessionPool
         from .run import Run
 
-        scope, inventory = self._scope, self._scope.inventory
+        scope, inventory = self._scope.passing(), self._scope.inventory
         options = Options(
             "launch-workers",
             cmd=cmd,
@@ -119,7 +119,7 @@ class WorkerMethods(ClusterBase):
         from ..bench.summary import WALL, by_design, field_name
         from .run import Run
 
-        scope = self._scope
+        scope = self._scope.passing()
         options = Options(
             "bench", config=config, run=name, out=out, only=only, resume=resume, field=field, no_sync=no_sync
         )

@@ -34,6 +34,7 @@ class Flags(dict[str, Any]):
             if data is not None and data is not False and data != []
         )
         self._hosts = hosts
+        self._pass_env = () if task == "launch" else self.pop("env", ())  # launch takes NAME=VALUE too
         if words and "cmd" in self:
             raise InputError("give the command with --cmd or after --, not both")
         if words:
@@ -48,6 +49,7 @@ class Flags(dict[str, Any]):
             self._hosts or self.get("nodes"),
             exclude=self.get("exclude"),
             adhoc_hosts=bool(self._hosts),
+            pass_env=self._pass_env,
             on_message=say,
         )
 

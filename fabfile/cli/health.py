@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ..reports.text import printable
-from .task import INTERRUPTED, INVENTORY, JSON, NO_SYNC, NODES, Flag, task
+from .task import ENV, INTERRUPTED, INVENTORY, JSON, NO_SYNC, NODES, Flag, task
 
 if TYPE_CHECKING:
     from .flags import Flags
@@ -50,6 +50,7 @@ def doctor(flags: Flags) -> int:
     Flag(
         "scancel-user-on-hang", "Changes nothing: a hung trial's job is always cancelled, and no other.", bool
     ),
+    ENV,
     INVENTORY,
     NODES,
     NO_SYNC,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..reports.text import printable
 from .console import say, say_failures
-from .task import INVENTORY, JSON, NODES, Flag, task
+from .task import ENV, INVENTORY, JSON, NODES, Flag, task
 
 if TYPE_CHECKING:
     from .flags import Flags
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     Flag("timeout", "End the command after this long, as in 30s or 5m."),
     Flag("stream", "Show each line as it comes, after its node's name.", bool),
     Flag("stdin", "Read stdin to its end, and hand all of it to every node.", bool),
+    ENV,
     INVENTORY,
     NODES,
     JSON,
@@ -56,7 +57,7 @@ def execute(flags: Flags) -> int:
     return 0 if all(answer.exit_code == 0 for answer in answers) else 1
 
 
-@task(INVENTORY, NODES)
+@task(ENV, INVENTORY, NODES)
 def shell(flags: Flags) -> int:
     """Open a terminal in one node's workdir, with its environment."""
     return flags.cluster.shell()

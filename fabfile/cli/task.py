@@ -42,6 +42,7 @@ EXCLUDE = Flag("exclude", "Leave out these nodes, written as for --nodes or as b
 NEW_RUN = Flag("run", "A name for the run. Default: a dated one.")
 RUN = Flag("run", "The run to act on. Default: the only unfinished one, else the latest.")
 NO_SYNC = Flag("no-sync", "Use the code that is on the nodes already.", bool)
+ENV = Flag("env", "Names of variables to hand on from this shell, as pass_env does.", list, needs_value=True)
 JSON = Flag("json", "Print one JSON document on stdout, and nothing else.", bool)
 VERBOSE = Flag("verbose", "Show on stderr what is being done, and on which node.", bool)
 

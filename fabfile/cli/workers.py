@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..reports.text import plural, printable, table
 from .console import say
-from .task import INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, Flag, task
+from .task import ENV, INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, Flag, task
 
 if TYPE_CHECKING:
     from .flags import Flags
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     Flag("connect", "HOST:PORT, for the command's {connect}."),
     Flag("attach", "Stay, show the workers' output, and end them on Ctrl-C. Use it for macOS nodes.", bool),
     Flag("timeout", "With --attach: end the workers after this long, as in 30s or 2h."),
+    ENV,
     INVENTORY,
     NODES,
     NEW_RUN,
@@ -64,6 +65,7 @@ def launch_workers(flags: Flags) -> int:
     Flag(
         "verbose", "Show the output of the coordinator and the workers, and what is done on each node.", bool
     ),
+    ENV,
     INVENTORY,
     NODES,
     NEW_RUN,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -16,13 +17,14 @@ from ..config.value import Section, Value
 from ..errors import InputError, suggest
 from .names import MAX_NODES, expand_name, split_names
 from .node import NODE_KEYS, Node, existing_file, read_node, split_destination, ssh_word
+from .passed import read_names
 
 FILE_NAME = "hosts.yaml"
 _KEYS = ("defaults", "nodes", "ssh", "project", "sweep", "bench", "bootstrap", "slurm")
 _ADHOC_HOSTS = "strangers"
 """The key under which a stored choice says that its names came from `-H`."""
 _SSH_KEYS = ("config", "identity", "connect_timeout", "persist", "multiplex", "forward_agent")
-_PROJECT_KEYS = ("root", "name", "exclude", "include", "setup", "env", "local_python")
+_PROJECT_KEYS = ("root", "name", "exclude", "include", "setup", "env", "pass_env", "local_python")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Project:
     setup: Command | None
     env: dict[str, str]
     local_python: str
+    pass_env: tuple[str, ...]
 
     @property
     def results(self) -> Path:
@@ -83,6 +86,15 @@ class Inventory:
     def is_empty(self) -> bool:
         """No file was found and no mapping was given. `path` is None for a mapping as well."""
         return self._is_empty
+
+    def passing(self, names: Collection[str]) -> Inventory:
+        """The same, as if `pass_env` had these names too."""
+        if set(names) <= set(self.project.pass_env):
+            return self
+        other, every = copy.copy(self), tuple(dict.fromkeys((*self.project.pass_env, *names)))
+        other.project = replace(self.project, pass_env=every)
+        other.nodes = {alias: replace(node, pass_env=every) for alias, node in self.nodes.items()}
+        return other
 
     def select(self, expression: Value | None, *, adhoc_hosts: bool = False) -> list[Node]:
         """The nodes that `--nodes` names, or all. With `adhoc_hosts`, other names are SSH destinations."""
@@ -173,10 +185,12 @@ class Inventory:
             workdir=shared.workdir,
             python=shared.python,
             env=shared.env,
+            pass_env=shared.pass_env,
         )
 
     def _node(self, alias: str, keys: Section) -> Node:
         node = read_node(alias, keys, self._folder, f"~/fabfleet/{self.project.name}")
+        node = replace(node, pass_env=self.project.pass_env)
         return replace(node, env=combine(self.project.env, node.env), inventory=self._identity)
 
     def _read_nodes(self, listing: Value) -> dict[str, Node]:
@@ -212,6 +226,7 @@ class Inventory:
             setup=keys.optional("setup", lambda value: compile_command(value, NODE_NAMES)),
             env=keys.read("env", Value.env, {}),
             local_python=os.path.expanduser(keys.read("local_python", Value.text, "python3")),
+            pass_env=keys.read("pass_env", read_names, ()),
         )
 
 

@@ -41,6 +41,8 @@ class Node:
     """The value of ssh's ProxyJump option."""
     inventory: str = field(default="", compare=False, repr=False)
     """What the nodes of one hosts.yaml have in common."""
+    pass_env: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The names of this machine's variables that work on the node is given."""
 
     @property
     def sharing(self) -> Sharing:
@@ -48,6 +50,7 @@ class Node:
 
     def as_json(self) -> dict[str, Any]:
         keys = asdict(self) | {"inventory": ""}
+        del keys["pass_env"]
         return {key: value for key, value in keys.items() if value or key not in _NEWER_KEYS}
 
 

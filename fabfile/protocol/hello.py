@@ -25,6 +25,8 @@ class NodeSettings(Sharing):
     workdir: str
     python: str
     env: dict[str, str]
+    passed: dict[str, str]
+    """The values of `pass_env`, which must never reach a file or a command line."""
     gpus: list[str]
     timeout: float
     """After this many seconds without a sign of life, a process counts as frozen."""

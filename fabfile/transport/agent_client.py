@@ -14,6 +14,7 @@ from ..common.wire import BEAT, Wire
 from ..debug import log
 from ..errors import NodeError, UnreachableError
 from ..inventory.node import Node
+from ..inventory.passed import present_values
 from ..protocol.hello import VERSION, Hello, NodeSettings
 from ..protocol.request import Envelope, Frame, Reply, Request, StreamingRequest
 from .agent_package import PACKAGE, agent_digest, agent_zip
@@ -122,6 +123,7 @@ class AgentClient:
             workdir=node.workdir,
             python=node.python,
             env=node.env,
+            passed=present_values(node.pass_env),
             gpus=node.gpus,
             timeout=self._silence,
             **node.sharing,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -14,6 +15,7 @@ from ..common.environment import exports
 from ..common.gpu_variables import gpu_exports
 from ..errors import NodeError, UnreachableError
 from ..inventory.node import Node
+from ..inventory.passed import passed_values
 from .login import Login
 
 # One brace group, so that the shell has read all of it before anything else is sent. The status travels in a
@@ -28,6 +30,7 @@ watchdog=$!
 ) {stdin} 3<&-
 status=$?; kill -KILL $watchdog; {cleanup}; printf '\\377%s %s.' {marker} $status; exit 0; }}
 """
+_PIPE_IS_READY = "ready"
 _UNTIL_STDIN_CLOSES = "read line <&3"
 # When stdin is the script's, only a failing write shows that the channel is gone.
 _UNTIL_STDOUT_CLOSES = (
@@ -42,8 +45,9 @@ def shell_path(path: str) -> str:
 
 
 def node_exports(node: Node) -> str:
-    """Commands for sh that set the node's `env`, and the variables for its `gpus` that `env` does not set."""
-    return exports(node.env) + gpu_exports(node.gpus, unless_in=node.env)
+    """Commands for sh that set `pass_env`, `env`, and the variables for `gpus` that `env` does not set."""
+    passed = "".join(f"export {name}={quote(text)}; " for name, text in passed_values(node.pass_env).items())
+    return passed + exports(node.env) + gpu_exports(node.gpus, unless_in=node.env)
 
 
 def new_marker() -> str:
@@ -84,11 +88,11 @@ class RemoteScript:
         self._marker = marker.encode()
         self._output_ended = threading.Event()
         self._login = login
-        self.channel, _ = (
-            login.start_in_terminal(store_script(login, text), marker)
-            if terminal
-            else login.start(text, marker)
-        )
+        if terminal:
+            with stored_script(login, text) as path:
+                self.channel, _ = login.start_in_terminal(path, marker)
+        else:
+            self.channel, _ = login.start(text, marker)
         self.channel.heeds_hang_up = not stdin
         self.status: int | None = None
         """The exit status, once the output has been read to its end. None if the channel ended first."""
@@ -177,15 +181,25 @@ def split_marks(chunks: Iterator[bytes], marker: bytes) -> Iterator[bytes | int]
         yield held
 
 
-def store_script(login: Login, script: str) -> str:
-    """Writes a private file that removes itself when it is run, for a shell whose stdin is a terminal.
+@contextlib.contextmanager
+def stored_script(login: Login, script: str) -> Iterator[str]:
+    """Gives a private file that removes itself when it is run, for a shell whose stdin is a terminal.
 
     A terminal would echo the script and cut its lines, and a command line would show its secrets to `ps`.
+    With `pass_env` the file is a named pipe, so that the values reach no disk.
     """
     path = f"/tmp/{new_marker()}"
-    text = f"command -p rm -f {path}; {script}"
-    with RemoteScript(login, f"set -C; umask 077; printf %s {quote(text)} > {path}") as storing:
-        problem = b"".join(storing.output()).decode(errors="replace").strip()
+    writing = f"printf %s {quote(f'command -p rm -f {path}; {script}')} > {path}"
+    if login.node.pass_env:
+        writing = f"command -p mkfifo {path} && echo {_PIPE_IS_READY} && {writing}"
+    with RemoteScript(login, f"set -C; umask 077; {writing}") as storing:
+        said = ""
+        for chunk in storing.output():
+            if (said := said + chunk.decode(errors="replace")).strip() == _PIPE_IS_READY:
+                yield path
+                return
         if storing.checked_status():
-            raise NodeError(f"a terminal needs a small file in its /tmp, which cannot be written: {problem}")
-    return path
+            raise NodeError(
+                f"a terminal needs a small file in its /tmp, which cannot be written: {said.strip()}"
+            )
+    yield path

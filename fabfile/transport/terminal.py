@@ -12,7 +12,7 @@ from ..inventory.inventory import SshSettings
 from ..inventory.node import Node
 from . import ssh
 from .login import Login
-from .script import node_exports, shell_path, store_script
+from .script import node_exports, shell_path, stored_script
 
 
 def open_shell(node: Node, settings: SshSettings) -> int:
@@ -23,15 +23,15 @@ def open_shell(node: Node, settings: SshSettings) -> int:
         'echo "There is no workdir until the first sync, so this is the home folder." >&2; '
         'exec "${SHELL:-/bin/sh}"'
     )
-    argv = ["/bin/sh", store_script(Login(node, settings), script)]
+    argv = []
     if not node.local:
         argv = [
             *ssh.ssh_options(node, settings, "RequestTTY=auto"),
             "-t" if os.isatty(0) else "-T",
             node.host,
-            *argv,
         ]
-    status = _run(argv)
+    with stored_script(Login(node, settings), script) as path:
+        status = _run([*argv, "/bin/sh", path])
     return status if status >= 0 else 128 - status
 
 
