@@ -29,6 +29,14 @@ class WaitTimeoutError(FleetError, TimeoutError):
     """`Run.wait` gave up. The run goes on."""
 
 
+class CallError(FleetError):
+    """An executor's call has neither a result nor an exception of its own: it crashed, was stopped, or fits no node."""
+
+
+class CallTimeoutError(CallError, TimeoutError):
+    """A call ran past its executor's `timeout`, and was ended."""
+
+
 class NodeError(FleetError):
     """One node cannot do its part. The text gives the cause and, where known, the fix."""
 

@@ -81,6 +81,11 @@ def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]
 @contextlib.contextmanager
 def later_round(scope: Scope, folder: RunFolder, options: Options | None) -> Iterator[Begun]:
     """A new round with these `options`. Without any it is the round that is under way."""
+    if folder.info.get("executor"):
+        raise InputError(
+            f"{folder.name} is an executor's run, which only its program can go on with. "
+            "status, logs, collect and stop work on it."
+        )
     check_after_restart(folder, scope.say)
     with contextlib.ExitStack() as lock:
         lock.enter_context(folder.controlled(1))

@@ -143,8 +143,10 @@ class Scheduler:
         self._observe(alias, dict.fromkeys(self.transfers.copies[alias]), {})
         self._reconsider(alias)
 
-    def open(self, cell: int) -> None:
-        """Takes a cell that was added to `cells` after the start."""
+    def open(self, cell: int, avoid: set[str] | None = None) -> None:
+        """Takes a cell that was added to `cells` after the start. A node may join `avoid` until it is ready."""
+        if avoid is not None:
+            self._avoid[cell] = avoid
         self._assign(cell, None)
 
     def close(self, cell: int) -> None:

@@ -24,6 +24,8 @@ class PlanCopy:
 
     def send(self, agent: AgentClient, source: str) -> None:
         run = self._store.run
+        if run.info.get("executor"):  # its plan grows, so a recovery goes by the journals
+            return
         with self._packing:
             if not self._packed:
                 gzip = zlib.compressobj(1, wbits=31)

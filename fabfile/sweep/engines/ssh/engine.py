@@ -19,10 +19,13 @@ from ...store import Store
 from .. import journals
 from ..base import Engine, LogPiece, Tick
 from .capacity import capacity, refuse_misfits, starting_speeds, write_assignment
+from .feed import Feed
 
 
 class PoolEngine(Engine):
     """run.json's `unsettled` lists the nodes that may still have cells to run or results to collect."""
+
+    feed: Feed | None = None
 
     def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
         refuse_misfits(files, self.inventory.chosen(self.settings))
@@ -51,7 +54,7 @@ class PoolEngine(Engine):
     def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
         from .controller import Controller
 
-        controller = Controller(store, self.inventory, sync, self.say, detach=detach)
+        controller = Controller(store, self.inventory, sync, self.say, detach=detach, feed=self.feed)
         failed = controller.run(tick)
         self.took_all = None not in controller.scheduler.transfers.owner.values()
         self.running = sum(len(node.load.running) for node in controller.scheduler.nodes.values())
