@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -65,7 +66,8 @@ class Sync:
         say_left_out: bool = True,
     ) -> None:
         """Turn `say_left_out` off to report `tree.left_out` yourself."""
-        self.tree = Tree(inventory, also)
+        self._also = list(also)
+        self.tree = Tree(inventory, self._also)
         log.debug("the project has %d paths to sync", len(self.tree.entries))
         for warning in self.tree.warnings:
             say(warning)
@@ -77,11 +79,16 @@ class Sync:
         self._say = say
         self._force = force
         self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
+        self._stored: tuple[Iterable[bytes], set[str]] | None = None
         self._packing = threading.Lock()
 
-    def use_archive(self, archive: Iterable[bytes]) -> None:
-        """Nodes that need every file get this archive of the whole tree. It must be readable many times."""
-        self._archives[tuple(self.tree.files)] = archive
+    def look_again(self, inventory: Inventory) -> None:
+        """Call it before any node is synced."""
+        self.tree = Tree(inventory, self._also)
+
+    def use_archive(self, archive: Iterable[bytes], without: Iterable[str]) -> None:
+        """Nodes that need all of its files get this archive of the tree. It must be readable many times."""
+        self._stored = archive, set(self.tree.files).difference(without)
 
     def apply(self, agent: AgentClient) -> SyncReport:
         report = self._mirror(agent)
@@ -109,6 +116,12 @@ class Sync:
 
     def _archive(self, paths: tuple[str, ...]) -> Iterable[bytes]:
         """Nodes that need the same files share one archive."""
+        if self._stored and self._stored[1] and self._stored[1].issubset(paths):
+            rest = tuple(path for path in paths if path not in self._stored[1])
+            return itertools.chain(self._stored[0], self._packed(rest) if rest else ())
+        return self._packed(paths)
+
+    def _packed(self, paths: tuple[str, ...]) -> Iterable[bytes]:
         from .archive import SharedArchive
 
         with self._packing:
@@ -147,6 +160,11 @@ class Sync:
             stderr=subprocess.DEVNULL,
         )
         return done.returncode == 0
+
+    @property
+    def setup_stamp(self) -> str | None:
+        """It identifies project.setup, with the files that it reads."""
+        return self._setup_stamp if self._setup else None
 
     @functools.cached_property
     def _setup_stamp(self) -> str:

@@ -1,7 +1,7 @@
 """A sweep as one HTML page: a timeline of cells on slots, the use of each node, failures and results."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ from ..sweep.store import Store
 from .page import render
 from .results.data import is_missing, read_runs, sort_key
 from .sweep_plots import sweep_plots
-from .sweep_summary import failure_groups, results_table
+from .sweep_summary import failure_groups, results_table, row_count, rows_by_round
 from .tables import tally
-from .text import duration
+from .text import duration, plural
 
 _MOST_ROWS = 2000
 _MOST_COLUMNS = 30
@@ -55,7 +55,7 @@ def sweep_page(store: Store, options: Section) -> str:
         headers=headers,
         ranks=_ranks(body),
         rows=body,
-        more_rows=len(store.records.verdicts) - len(body),
+        more_rows=row_count(store) - len(body),
     )
 
 
@@ -75,12 +75,16 @@ def _provenance(store: Store) -> list[str]:
         time.strftime("%Y-%m-%d %H:%M", time.localtime(store.run.info["created"])),
         ", ".join(store.run.info["configs"]),
     ]
-    code = store.header.get("code")
-    if code and code["commit"]:
-        facts.append(f"commit {code['commit'][:10]}{' with edits' * bool(code['dirty'])}")
-    if code and code["fingerprint"]:
-        facts.append(f"code fingerprint {code['fingerprint']}")
-    return facts
+    sources: Counter[str] = Counter()
+    for round, count in rows_by_round(store):
+        code = round["code"]
+        parts = [
+            code["commit"] and f"commit {code['commit'][:10]}{' with edits' * bool(code['dirty'])}",
+            code["fingerprint"] and f"code fingerprint {code['fingerprint']}",
+            round["environment"] and f"environment {round['environment']}",
+        ]
+        sources[", ".join(filter(None, parts)) or "unknown code"] += count
+    return facts + [f"{plural(count, 'row')} from {source}" for source, count in sources.items()]
 
 
 def _lanes(store: Store) -> _Lanes:

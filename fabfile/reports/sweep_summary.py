@@ -1,11 +1,14 @@
 """What a sweep prints when it ends, and what `--plan` prints."""
 
 import os
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from ..protocol.sweep.plan import RoundFacts
 from ..runs.handle import Counts
 from ..sweep.failures import collected_groups
+from ..sweep.history import facts_by_round
 from ..sweep.results import finished_cells, flatten, last_lines, records_with, rows
 from ..sweep.store import Store
 from ..sweep.unfetched import still_on_nodes
@@ -75,7 +78,7 @@ def failure_groups(store: Store, most: int, lines: int) -> tuple[list[tuple[str,
 def summary(store: Store, counts: Counts) -> str:
     headers, body = results_table(store, _ROWS_SHOWN, _COLUMNS_SHOWN)
     blocks = [table(headers, [[row[0], *map(_shortened, row[1:])] for row in body])] if body else []
-    if (more := len(store.records.verdicts) - len(body)) > 0:
+    if (more := row_count(store) - len(body)) > 0:
         blocks[-1] += f"\n… and {plural(more, 'more row')}"
     shown, more = failure_groups(store, _FAILURES_SHOWN, 8)
     for headline, lines, alike in shown:
@@ -83,7 +86,7 @@ def summary(store: Store, counts: Counts) -> str:
         blocks.append(printable(headline + (":" + log if log else "") + (f"\n{alike}" if alike else "")))
     if more:
         blocks.append(f"{plural(more, 'more failure')}: see cells --failed and logs --failed")
-    blocks += _notes(store)
+    blocks += _notes(store) + _notes_on_provenance(store)
     if left := {record["cell"] for record in still_on_nodes(store)}:
         blocks.append(f"Files of {plural(len(left), 'cell')} are still on the nodes: see collect --cell NAME")
     last = tally({"run": store.run.name, **asdict(counts)})
@@ -95,7 +98,12 @@ def _notes(store: Store) -> list[str]:
     noted: dict[bool, list[tuple[int, str]]] = {True: [], False: []}
     for record in records_with(store, "note"):
         verdict = store.records.verdicts.get(record["cell"])
-        if verdict and verdict.id == record["id"] and verdict.status == "ok":
+        if (
+            verdict
+            and verdict.id == record["id"]
+            and verdict.status == "ok"
+            and not store.cells[record["cell"]].retired
+        ):
             noted["result_missed" in record].append((record["cell"], record["note"]))
     lines = []
     for is_result, notes in noted.items():
@@ -106,6 +114,37 @@ def _notes(store: Store) -> list[str]:
             lines.append(
                 printable(f"{what} {plural(len(notes), 'cell')}. {store.cells[number].name}: {note}.{advice}")
             )
+    return lines
+
+
+def row_count(store: Store) -> int:
+    """Of the current rows."""
+    return sum(not store.cells[number].retired for number in store.records.verdicts)
+
+
+def rows_by_round(store: Store) -> list[tuple[RoundFacts, int]]:
+    """The rounds that made current rows, each with how many."""
+    verdicts, rounds = store.records.verdicts, facts_by_round(store)
+    counts = Counter(verdict.round for n, verdict in verdicts.items() if not store.cells[n].retired)
+    return [(facts, counts[round]) for round, facts in enumerate(rounds, 1) if counts[round]]
+
+
+def _notes_on_provenance(store: Store) -> list[str]:
+    if store.round < 2:
+        return []
+    lines = []
+    versions: Counter[str] = Counter()
+    for facts, count in rows_by_round(store):
+        versions[facts["code"]["fingerprint"] or "unknown"] += count
+    if len(versions.keys() - {"unknown"}) > 1:
+        shares = ", ".join(f"{count:,} from {code}" for code, count in versions.items())
+        lines.append(f"The rows come from {len(versions):,} versions of the code: {shares}.")
+    kept = store.records.verdicts.keys() - set(store.header.get("pruned", ()))
+    if old := sum(store.cells[number].retired for number in kept):
+        lines.append(
+            f"results.csv also has {plural(old, 'row')} with current: false, which the sweep files no longer have. "
+            f"To move them out: resume --run {store.run.name} --prune"
+        )
     return lines
 
 

@@ -1,22 +1,21 @@
 """A cell, its identity, and its name."""
 
 import functools
-import hashlib
-import json
 import re
 import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
 from ..config.fields import as_text, field_text, name_of
+from ..protocol.sweep.plan import SeedRule
 from ..scheduling.cells import Needs
+from .seeds import canonical as canonical
+from .seeds import seed_of
 
 MAX_CELLS = 1_000_000
 MAX_NAME_BYTES = 120
 _BUILT_INS = {"cell": "index", "seed": "seed", "name": "name", "config": "config"}
 """The attribute behind each placeholder that the controller knows."""
-
-canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
@@ -30,6 +29,7 @@ class Cell:
     needs: Needs
     retired: bool = False
     """No longer in its file. It keeps its row, if it has one, and is not run."""
+    seed_rule: SeedRule | None = None
 
     @property
     def identity(self) -> tuple[str, str, int]:
@@ -37,8 +37,7 @@ class Cell:
 
     @property
     def seed(self) -> int:
-        digest = hashlib.sha256(f"{canonical(self.params)}#{self.occurrence}".encode()).digest()
-        return int.from_bytes(digest[:4], "big") >> 1
+        return seed_of(self.params, self.occurrence, self.seed_rule)
 
     def value(self, field: str) -> str:
         """The text for what stands between a placeholder's braces. A parameter wins over a built-in."""

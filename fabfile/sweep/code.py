@@ -1,50 +1,26 @@
-"""The code that a round runs: what identifies it, and how a node gets its copy."""
+"""How a node gets its copy of the code that a round runs."""
 
-import contextlib
+import functools
 import hashlib
-import subprocess
 import threading
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
-from ..common.files import read_chunks, read_json, replace_file, write_json
+from ..common.files import read_json, write_json
 from ..deploy.archive import pack
+from ..deploy.frozen import hashes_of, private_files
+from ..deploy.snapshots import Snapshots, refuse_changed, some_paths
 from ..deploy.sync import Sync, prepare
 from ..deploy.tree import Tree
-from ..errors import FleetError, NodeError, Say
+from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
-from ..protocol.deploy.snapshot import CopyAsFound, CopySnapshot, FinishSnapshot, HasSnapshot, UnpackSnapshot
-from ..protocol.sweep.plan import CodeVersion, FoundCode
+from ..protocol.deploy.content import Hashes, HashInputs
+from ..protocol.deploy.snapshot import CopyAsFound, FinishSnapshot, HasSnapshot, PackSnapshot
+from ..protocol.sweep.plan import FoundCode
 from ..transport.agent_client import AgentClient
+from .code_version import fingerprint_of_archive, settings_files
+from .history import NodeData, read_node_data, read_round, write_node_data, write_round
 from .plan_copy import PlanCopy
 from .store import Store
-
-_MENTIONED = 3
-
-
-def _settings_files(inventory: Inventory, configs: Iterable[str]) -> set[str | None]:
-    return {*configs, inventory.project.relative(inventory.path) if inventory.path else None}
-
-
-def describe_code(inventory: Inventory, tree: Tree | None, configs: list[str]) -> CodeVersion:
-    """The fingerprint leaves out the sweep files and hosts.yaml, so that a wider grid is no change of code."""
-    settings = _settings_files(inventory, configs)
-    code = [path for path, signature in tree.entries.items() if signature[0] != "d"] if tree else []
-    commit = _git(inventory, "rev-parse", "--verify", "--quiet", "HEAD")
-    return {
-        "commit": commit,
-        "dirty": bool(_git(inventory, "status", "--porcelain", "--untracked-files=no")) if commit else None,
-        "fingerprint": tree.hash_of(path for path in code if path not in settings) if tree else None,
-    }
-
-
-def _git(inventory: Inventory, *words: str) -> str | None:
-    try:
-        argv = ["git", "--no-optional-locks", *words]
-        done = subprocess.run(argv, cwd=inventory.project.root, capture_output=True, stdin=subprocess.DEVNULL)
-    except FileNotFoundError:
-        return None
-    return done.stdout.decode(errors="replace").strip() if done.returncode == 0 else None
 
 
 def copy_name(digest: str | None, outputs: list[str], round: int) -> str:
@@ -52,33 +28,30 @@ def copy_name(digest: str | None, outputs: list[str], round: int) -> str:
     return "code-" + hashlib.sha256(repr((digest or round, outputs)).encode()).hexdigest()[:12]
 
 
-def freeze(inventory: Inventory, sync: Sync, shipped: list[str], say: Say, archive: Path) -> Sync:
-    """Packs the round's code into `archive`. Returns the look at the project that it was packed from."""
-    # A second try gets past an editor that was saving. A file that never rests, such as a log, is taken as it is.
-    with contextlib.suppress(FleetError):
-        replace_file(str(archive), pack(sync.tree, sync.tree.entries))
-        if not sync.tree.changed_files():
-            return sync
-    sync = Sync(inventory, say, also=shipped, say_left_out=False)
-    replace_file(str(archive), pack(sync.tree, sync.tree.entries))
-    return sync
+def _note_changed(store: Store, source: str, found: Hashes) -> None:
+    """`rerun` goes on with other data and names it. Any other round must not."""
+    if "rerun_of" not in store.run.info:
+        refuse_changed(found)
+    data = read_node_data(store, store.round)
+    data.setdefault(source, NodeData())["changed"] = found
+    write_node_data(store, data)
 
 
-class StoredArchive:
-    """Any number of threads may read it, each from the start."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def __iter__(self) -> Iterator[bytes]:
-        return read_chunks(str(self._path))
+def whole_archive(store: Store, inventory: Inventory, source: str) -> Iterator[bytes]:
+    """For workers that have no workdir: the round's archive, and then one of the files that it lacks."""
+    code = store.code
+    yield from code
+    if code.unkept:
+        tree = Tree(inventory, store.header["shipped"])
+        paths = sorted(code.unkept.keys() & tree.files)
+        today = hashes_of(inventory, tree, code.large.keys() & paths)
+        if changed := {path: today.get(path) for path, hash in code.large.items() if today.get(path) != hash}:
+            _note_changed(store, source, changed)
+        yield from pack(tree, paths)
 
 
 class CodeSupply:
-    """Gives nodes the round's code, from any number of threads. It only reads the store's header and paths.
-
-    The run's archive is that code. A node copies its synced files instead where they are certainly the same.
-    """
+    """Gives nodes the round's code, from any number of threads. It only reads the store's header and paths."""
 
     def __init__(self, store: Store, inventory: Inventory, sync: Sync | None, say: Say) -> None:
         self._store = store
@@ -86,72 +59,70 @@ class CodeSupply:
         self._sync = sync
         self._say = say
         self._plan = PlanCopy(store)
+        self._snapshots = Snapshots(store.code, store.incoming)
         self._lock = threading.Lock()
 
     def supply(self, agent: AgentClient, source: str) -> str:
         """Returns the copy's folder, below the workdir's .fabfleet/."""
         header, folder = self._store.header, self.folder(source)
+        on_changed = functools.partial(self._on_changed, source)
         if agent.call(HasSnapshot(folder=folder)):
             prepare(agent, self._sync)  # the environment may need building again
+            self._snapshots.reuse(agent, folder, on_changed)
+        elif header["digest"]:
+            sync = self._todays_sync()
+            prepare(agent, sync)
+            self._snapshots.place(agent, sync.tree, folder, header["outputs"], on_changed)
         else:
-            if header["digest"]:
-                self._copy_frozen(agent, folder, header["digest"])
-            else:
-                self._copy_as_found(agent, folder)
-            agent.call(FinishSnapshot(folder=folder, outputs=header["outputs"]))
+            prepare(agent, None)
+            self._copy_as_found(agent, folder)
+        if "inputs" in header:
+            self._hash_inputs(agent, source, header["inputs"])
         self._plan.send(agent, source)
         return folder
 
     def folder(self, source: str) -> str:
         return f"{self._store.remote_folder(source)}/{self._store.header['copy']}"
 
-    def _copy_frozen(self, agent: AgentClient, folder: str, digest: str) -> None:
+    def _todays_sync(self) -> Sync:
         with self._lock:
             if self._sync is None:
                 self._sync = Sync(self._inventory, self._say, also=self._store.header["shipped"])
-        tree = self._sync.tree
-        prepare(agent, self._sync)
-        lacking = None
-        if tree.digest == digest:
-            lacking = agent.call(CopySnapshot(folder=folder, digest=digest, changed=tree.changed_files()))
-        if lacking == []:
-            return
-        if not self._store.code_archive.exists():
-            raise NodeError(
-                "the project has changed since this run began, and the run has no copy of its code. "
-                "Use resume to run today's code."
-            )
-        archive = self._part(lacking) if lacking else self._store.code_archive
-        agent.call(UnpackSnapshot(folder=folder, on_top=bool(lacking)), send=StoredArchive(archive))
+            return self._sync
 
-    def _part(self, paths: list[str]) -> Path:
-        """An archive of only these paths. Nodes that lack the same ones share it."""
-        import tarfile
-
-        store, wanted = self._store, set(paths)
-        name = hashlib.sha256(repr((store.round, paths)).encode()).hexdigest()[:16]
-        part, draft = store.incoming / f"{name}.tar.gz", store.incoming / f"{name}.draft"
+    def _on_changed(self, source: str, found: Hashes) -> None:
         with self._lock:
-            if not part.exists():
-                store.incoming.mkdir(exist_ok=True)
-                with (
-                    tarfile.open(store.code_archive, "r:gz", encoding="utf-8") as whole,
-                    tarfile.open(
-                        draft, "w:gz", compresslevel=1, format=tarfile.GNU_FORMAT, encoding="utf-8"
-                    ) as some,
-                ):
-                    for member in whole:
-                        if member.name in wanted:
-                            some.addfile(member, whole.extractfile(member) if member.isfile() else None)
-                draft.replace(part)
-        return part
+            _note_changed(self._store, source, found)
+
+    def _hash_inputs(self, agent: AgentClient, source: str, inputs: dict[str, list[str]]) -> None:
+        store = self._store
+        entries = sorted({entry for own in inputs.values() for entry in own})
+        found = agent.call(HashInputs(folder=self.folder(source), inputs=entries))
+        missing = {entry for entry, hash in found.items() if hash is None}
+        is_of_use = any(missing.isdisjoint(inputs.get(path, ())) for path in store.header["configs"])
+        with self._lock:
+            data = read_node_data(store, store.round)
+            others = {
+                other: own["inputs"]
+                for other, own in data.items()
+                if other != source and "inputs" in own and None not in own["inputs"].values()
+            }
+            data.setdefault(source, NodeData())["inputs"] = found
+            write_node_data(store, data)
+        if not is_of_use:
+            raise NodeError(f"it lacks {some_paths(missing)}, which the sweep lists under inputs.")
+        if missing:
+            self._say(f"Warning: {source} lacks {some_paths(missing)}, which some cells list under inputs.")
+        elif others and found not in others.values():
+            other, theirs = next(iter(others.items()))
+            differing = {path for path, _ in found.items() ^ theirs.items()}
+            self._say(f"Warning: the inputs of {source} and {other} differ, in {some_paths(differing)}.")
 
     def _copy_as_found(self, agent: AgentClient, folder: str) -> None:
         """Under --no-sync the first node's files are the round's code, and a node that differs is refused."""
         store, alias = self._store, agent.node.alias
-        prepare(agent, None)
         found = agent.call(CopyAsFound(folder=folder, outputs=store.header["outputs"]))
-        settings = _settings_files(self._inventory, store.header["configs"]) - set(store.header["shipped"])
+        settings = settings_files(self._inventory, store.header["configs"]) - set(store.header["shipped"])
         hashes = {path: content for path, content in found.items() if path not in settings}
         with self._lock:
             first: FoundCode | None = read_json(str(store.found_code))
@@ -161,16 +132,36 @@ class CodeSupply:
                     "this node's. Use resume to begin a new round."
                 )
             if first["node"] is None:
-                first = FoundCode(round=store.round, node=alias, hashes=hashes)
-                write_json(str(store.found_code), first, durable=True)
-                if not found:
+                if found:
+                    self._keep_found(agent, folder, found)
+                else:
                     self._say(
                         f"Warning: nothing was ever synced to {alias}, so the run cannot freeze the code there "
                         "or compare it with that of other nodes."
                     )
-        if differing := sorted({path for path, _ in hashes.items() ^ first["hashes"].items()}):
-            more = f" and {len(differing) - _MENTIONED:,} more" if len(differing) > _MENTIONED else ""
+                first = FoundCode(round=store.round, node=alias, hashes=hashes)
+                write_json(str(store.found_code), first, durable=True)
+        if differing := {path for path, _ in hashes.items() ^ first["hashes"].items()}:
             raise NodeError(
                 f"its code differs from what this round took from {first['node']}, in "
-                f"{', '.join(differing[:_MENTIONED])}{more}. To use it, resume without --no-sync."
+                f"{some_paths(differing)}. To use it, resume without --no-sync."
             )
+        agent.call(FinishSnapshot(folder=folder, outputs=store.header["outputs"], large=store.code.large))
+
+    def _keep_found(self, agent: AgentClient, folder: str, hashes: dict[str, str]) -> None:
+        store, private = self._store, private_files(self._inventory)
+        chunks: list[bytes] = []
+        unkept = agent.stream(PackSnapshot(folder=folder, without=private), chunks.append)
+        store.code.save(
+            chunks,
+            {
+                path: {"sha256": None if path in private else hashes[path], "size": size, "mode": mode}
+                for path, (size, mode) in unkept.items()
+            },
+        )
+        if record := read_round(store, store.round):
+            settings = settings_files(self._inventory, store.header["configs"])
+            # This machine's commit says nothing about the files that a node had.
+            fingerprint = fingerprint_of_archive(store.code, settings)
+            record["header"]["code"] = {"commit": None, "dirty": None, "fingerprint": fingerprint}
+            write_round(store, record)

@@ -11,6 +11,7 @@ from ..errors import FleetError
 from ..runs.handle import Counts
 from .engines.base import Engine, Progress
 from .results import publish
+from .sharing import share_large_files
 from .store import Store
 
 Show = Callable[[Counts, Progress], None]
@@ -89,6 +90,7 @@ def drive_sweep(
             failures = engine.stop(store)
             failures = engine.collect(store) | failures
         counts = publish_run(store, failures)
+        share_large_files(store, engine, failures)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -124,6 +126,6 @@ def publish_run(store: Store, failures: dict[str, str]) -> Counts:
     if any(run.info.get(key) != value for key, value in news.items()):
         run.update(**news)
     if is_complete or is_stopped:
-        store.code_archive.unlink(missing_ok=True)
+        store.old_code_archive.unlink(missing_ok=True)
     remove_tree(str(store.incoming))
     return counts

@@ -23,15 +23,17 @@ from .cell_check import FieldCheck, SizeCheck
 from .cells import MAX_CELLS, Cell, canonical
 from .expansion import Params, from_function, from_grid
 from .formula import Formula
+from .seeds import read_seed_rule
 
 _KEYS = (
     *("command", "name", "cost", "params", "grid", "cells", "sample", "expand", "outputs"),
     *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file", "collect"),
+    *("seed", "seed_by", "inputs"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
 _KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
 _MAX_NAME_PARTS = 6
-_THE_STUDYS_BESIDE_EXPAND = ("grid", "cells", "sample", "result_file", "collect")
+_THE_STUDYS_BESIDE_EXPAND = ("grid", "cells", "sample", "result_file", "collect", "seed", "seed_by", "inputs")
 """A file with `expand` is also its study's own. Every new key goes here, since such a file may use it already."""
 
 
@@ -48,6 +50,7 @@ class SweepFile:
     """How a pool runs its cells, with the `names` that the controller fills in."""
     given: dict[str, Any] | None = None
     """A mapping's plain data, which the run stores because there is no file to read again."""
+    inputs: list[str] | None = None
 
 
 def read_sweep_files(given: list[Value], inventory: Inventory, say: Say = lambda _: None) -> list[SweepFile]:
@@ -107,7 +110,14 @@ def _read(
             raise command.error(f"uses {{config}}, but {path} lies outside the project, so no node has it")
     outputs = [_output(item) for item in keys.or_blank("outputs").items()]
     cells = _cells(keys, path, rows, params, settings)
-    return SweepFile(path, keys, cells, outputs, settings, given)
+    return SweepFile(path, keys, cells, outputs, settings, given, _inputs(keys.or_blank("inputs")))
+
+
+def _inputs(value: Value) -> list[str]:
+    for item in value.items():
+        if re.search(r"\{.*\}", item.text()):
+            raise item.error("takes no placeholders. Use a glob, such as data/*.csv.")
+    return [str(PurePosixPath(text.strip())) for text in value.texts()]
 
 
 def _in_out(value: Value, what: str) -> str:
@@ -172,6 +182,7 @@ def _cells(
     check_title = FieldCheck(keys["name"], title_fields, params, known) if "name" in keys else None
     check_command = FieldCheck(keys["command"], settings["names"], params, known)
     check_size = SizeCheck(keys["command"], settings["command"], settings["env"], settings["names"])
+    seed_rule = read_seed_rule(keys, params)
     occurrences: Counter[str] = Counter()
     cells = []
 
@@ -187,6 +198,7 @@ def _cells(
         cell = Cell(
             path, index, row, occurrences[key], "", cost, needs(whole("slots", row, 1), whole("gpus", row, 0))
         )
+        cell.seed_rule = seed_rule
         if check_title:
             check_title(cell, key)
         cell.name = fill_text(title, {text: cell.value(text) for text in title_fields})

@@ -26,6 +26,7 @@ from .outlook import outlook_of, timing_of
 from .power_cut import check_after_restart, make_durable
 from .results import finished_cells
 from .selection import Selection, describe_states
+from .sharing import share_large_files
 from .store import Store
 from .unfetched import fetch_rest, still_on_nodes, was_cleaned
 
@@ -179,6 +180,7 @@ class SweepHandle(RunHandle):
             self.store = Store(self.run)
             failures = self._engine.collect(self.store) | (earlier or {})
             self._collected = publish_run(self.store, failures)
+            share_large_files(self.store, self._engine, failures)
             if not failures and not self.run.finished:
                 write_last_seen(self.run, self.store.round, self._engine.running, [])
         return failures
@@ -248,7 +250,7 @@ class SweepHandle(RunHandle):
     def _collected_logs(
         self, number: int | None, failed: bool, most: int | None, shown: set[str]
     ) -> Iterator[tuple[str, bytes]]:
-        for cell in finished_cells(self.store):
+        for cell in finished_cells(self.store, current=number is None):
             verdict, path = self.store.records.verdicts[cell], self.store.cell_folder(cell) / LOG_NAME
             if number not in (None, cell) or (failed and verdict.status == "ok") or verdict.id in shown:
                 continue

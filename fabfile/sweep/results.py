@@ -6,6 +6,7 @@ import marshal
 import operator
 import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ..common.files import replace_file
@@ -15,6 +16,8 @@ from ..protocol.sweep.delivery import LOG_NAME
 from ..protocol.sweep.journal import AttemptRecord
 from ..runs.flat_rows import csv_bytes
 from ..runs.flat_rows import flatten as flatten
+from .history import facts_by_round, path_then
+from .seeds import seed_of
 from .store import Store
 
 _PLAIN_COLUMNS = (
@@ -29,23 +32,29 @@ _PLAIN_COLUMNS = (
     "wall_s",
     "max_rss_mb",
 )
+PROVENANCE_COLUMNS = ("seed", "round", "code", "environment", "current")
+"""They come last in results.csv, so that the columns of version 0.1 keep their places."""
 
 _encode = json.JSONEncoder(check_circular=False).encode
 _plain_fields = operator.itemgetter(*_PLAIN_COLUMNS)
+_provenance_fields = operator.itemgetter(*PROVENANCE_COLUMNS)
 
 
-def finished_cells(store: Store) -> list[int]:
-    """In the order of the rows."""
+def finished_cells(store: Store, *, current: bool = True) -> list[int]:
+    """In the order of the rows. Without `current` it includes the cells that the sweep files no longer have."""
     cells = store.cells
-    return sorted(store.records.verdicts, key=lambda n: (cells[n].config, cells[n].index, n))
+    numbers = (n for n in store.records.verdicts if not (current and cells[n].retired))
+    return sorted(numbers, key=lambda n: (cells[n].config, cells[n].index, n))
 
 
 def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
-    records = store.records
+    records, rounds = store.records, facts_by_round(store)
     for number in numbers:
         if not (verdict := records.verdicts.get(number)):  # withdrawn meanwhile
             continue
         cell, record = store.cells[number], records.at(verdict.offset)
+        facts = rounds[min(verdict.round, len(rounds)) - 1]  # a newer round may have begun meanwhile
+        rule = facts["seeds"].get(path_then(facts, cell.config)) if facts["seeds"] else None
         row = {
             "config": cell.config,
             "cell": cell.index,
@@ -59,6 +68,13 @@ def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
             "wall_s": record.get("wall_s"),
             "max_rss_mb": record.get("max_rss_mb"),
             "result": parse_result(record["last_line"]) if "last_line" in record else None,
+            "seed": cell.params["seed"]
+            if "seed" in cell.params
+            else seed_of(cell.params, cell.occurrence, rule),
+            "round": verdict.round,
+            "code": facts["code"]["fingerprint"],
+            "environment": facts["environment"],
+            "current": not cell.retired,
         }
         yield row | {"note": record["note"]} if "note" in record else row
 
@@ -91,10 +107,21 @@ def _own_fields(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def publish(store: Store) -> None:
-    """Rewrites both files, each in one step."""
-    numbers = finished_cells(store)
+    """Rewrites each file in one step. A pruned row reaches its new file before it leaves the old one."""
+    numbers, pruned = finished_cells(store, current=False), set(store.header.get("pruned", ()))
+    aside = [number for number in numbers if number in pruned] if pruned else []
+    if aside:
+        _write_rows(store, aside, store.run.path / "pruned.jsonl")
+        numbers = [number for number in numbers if number not in pruned]
+    _write_rows(store, numbers, store.run.path / "results.jsonl")
+    if not aside and store.round > 1:
+        for name in ("pruned.jsonl", "pruned.csv"):
+            (store.run.path / name).unlink(missing_ok=True)
+
+
+def _write_rows(store: Store, numbers: list[int], path: Path) -> None:
+    """Also as CSV, beside `path`."""
     columns: dict[str, Any] = {}
-    path = store.run.path / "results.jsonl"
     # The columns are known only after the last row, so the rows wait on disk, in a form that loads quickly.
     with tempfile.TemporaryFile(dir=store.run.state) as spool:
         sizes: list[int] = []
@@ -104,7 +131,7 @@ def publish(store: Store) -> None:
             for row in rows(store, numbers):
                 line, own = _encode(row).encode() + b"\n", _own_fields(row)
                 columns.update(own)
-                flat.append((_plain_fields(row), own))
+                flat.append((_plain_fields(row), own, _provenance_fields(row)))
                 size += len(line)
                 if size > CHUNK:
                     sizes.append(spool.write(marshal.dumps(flat)))
@@ -114,11 +141,11 @@ def publish(store: Store) -> None:
 
         def csv_lines() -> Iterator[bytes]:
             own_columns = sorted(columns, key=lambda column: not column.startswith("params"))
-            yield csv_bytes([[*_PLAIN_COLUMNS, *own_columns]])
+            yield csv_bytes([[*_PLAIN_COLUMNS, *own_columns, *PROVENANCE_COLUMNS]])
             spool.seek(0)
             for size in sizes:
                 flat = marshal.loads(spool.read(size))
-                yield csv_bytes([*plain, *map(own.get, own_columns)] for plain, own in flat)
+                yield csv_bytes([*plain, *map(own.get, own_columns), *last] for plain, own, last in flat)
 
         replace_file(str(path), json_lines())
         replace_file(str(path.with_suffix(".csv")), csv_lines())

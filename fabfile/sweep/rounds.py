@@ -2,20 +2,24 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..common.files import write_json
 from ..config.value import Value
+from ..deploy.frozen import freeze
 from ..deploy.sync import Sync
 from ..errors import Say
 from ..protocol.sweep.plan import FoundCode, PlanHeader
 from .cells import MAX_CELLS, Cell, Namer
-from .code import StoredArchive, copy_name, describe_code, freeze
+from .code import copy_name
+from .code_version import describe_code, hash_of_all, settings_files
 from .engines.base import Engine
 from .expansion import too_many
 from .files import SweepFile, read_sweep_files
+from .history import RoundRecord, facts_by_round, with_renames, write_round
+from .renames import file_hashes, find_renames, runs_alike
 from .selection import describe_states
 from .store import Store
 
@@ -42,13 +46,15 @@ class Round:
             engine, files, None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
         )
 
-    def begin(self, store: Store, choose: Callable[[list[Cell]], Subset] | None = None) -> None:
+    def begin(
+        self, store: Store, choose: Callable[[list[Cell]], Subset] | None = None, *, prune: bool = False
+    ) -> None:
         """Without `choose` it runs every cell that is neither ok nor dropped."""
-        inventory, draft = self.engine.inventory, store.code_archive.with_suffix(".next")
-        cells = _merge(store, self.files, self.engine.say)
+        inventory = self.engine.inventory
+        renames = find_renames(store, self.files, inventory.project.root, self.engine.say)
+        cells = _merge(store, self.files, renames, self.engine.say)
         subset = choose(cells) if choose else None
-        if self.sync:
-            self.sync = freeze(inventory, self.sync, _shipped(self.files), self.engine.say, draft)
+        code = freeze(inventory, self.sync, store.run.state / "code", self.engine.say) if self.sync else None
         tree = self.sync.tree if self.sync else None
         outputs = sorted({output for file in self.files for output in file.outputs})
         digest = tree.digest if tree else None
@@ -61,14 +67,22 @@ class Round:
             "outputs": outputs,
             "digest": digest,
             "copy": copy_name(digest, outputs, store.round + 1),
-            "code": describe_code(inventory, tree, [file.path for file in self.files]),
+            "code": describe_code(inventory, tree, code, [file.path for file in self.files]),
+            "earlier": with_renames(facts_by_round(store), renames),
         }
+        if seeds := {f.path: rule for f in self.files for cell in f.cells[:1] if (rule := cell.seed_rule)}:
+            header["seeds"] = seeds
+        if inputs := {file.path: file.inputs for file in self.files if file.inputs}:
+            header["inputs"] = inputs
+        if pruned := _pruned(store, cells, prune, self.engine.say):
+            header["pruned"] = pruned
         if subset:
             header["only"] = sorted({*subset.chosen, *subset.under_way})
         if store.round:
-            _point_out_changes(store, header, self.engine.say)
+            self._point_out_changes(store, header, renames)
+        write_round(store, self._record(header))
         # Removed first, so that no crash leaves one round's plan with another's code.
-        store.code_archive.unlink(missing_ok=True)
+        store.old_code_archive.unlink(missing_ok=True)
         history = [
             *store.run.info.get("rounds", []),
             {"began": time.time(), "engine": self.engine.settings, **header["code"]},
@@ -77,15 +91,67 @@ class Round:
             finished=False, state=None, published=None, configs=list(header["configs"]), rounds=history
         )
         store.begin_round(header, cells)
-        if self.sync:
-            draft.replace(store.code_archive)
-            self.sync.use_archive(StoredArchive(store.code_archive))
-        else:
+        if not self.sync:
             write_json(str(store.found_code), FoundCode(round=store.round, node=None, hashes={}))
         if subset:
             store.dropped.remove(subset.chosen)
         if subset or store.dropped.cells:
             _say_what_is_left(store, subset, self.engine.say)
+
+    def _record(self, header: PlanHeader) -> RoundRecord:
+        return RoundRecord(
+            header=header,
+            files=file_hashes(self.files, self.engine.inventory.project.root),
+            slurm={file.path: file.keys["slurm"].plain() for file in self.files if "slurm" in file.keys},
+            setup=self.sync.setup_stamp if self.sync else None,
+        )
+
+    def _point_out_changes(self, store: Store, new: PlanHeader, renames: dict[str, str]) -> None:
+        old, changes = store.header, []
+        for then, position in old["configs"].items():
+            if (path := renames.get(then, then)) in new["configs"]:
+                if not runs_alike(old["recipes"][position], new["recipes"][new["configs"][path]]):
+                    changes.append(f"The command of {path} has changed since this run began.")
+                if old.get("seeds", {}).get(then) != new.get("seeds", {}).get(path):
+                    changes.append(f"The seeds of {path} have changed since this run began.")
+        before, after = new["earlier"][-1]["code"], new["code"]
+        fingerprint = after["fingerprint"]
+        if self.sync and "earlier" not in old:  # version 0.1 hashed large files together with the rest
+            fingerprint = hash_of_all(self.sync.tree, settings_files(self.engine.inventory, new["configs"]))
+        if before["fingerprint"] and fingerprint and before["fingerprint"] != fingerprint:
+            moved = before["commit"] != after["commit"]
+            commits = (
+                f" (commit {str(before['commit'])[:10]}, now {str(after['commit'])[:10]})" if moved else ""
+            )
+            changes.append(f"The code has changed since this run began{commits}.")
+        if changes:
+            self.engine.say(" ".join([*changes, _who_gets_the_change(store)]))
+
+
+def _who_gets_the_change(store: Store) -> str:
+    if store.run.finished:
+        return "Cells that are ok keep their results; the others run with the change."
+    is_slurm = store.header["engine"]["name"] == "slurm"
+    late = "with the others of their Slurm tasks" if is_slurm else "or start before their node hears of this"
+    return (
+        f"Cells that are ok keep their results. The run is still going: cells that are running, {late}, finish "
+        "without the change, and each row's round and code show which. To end them instead, use stop and then resume."
+    )
+
+
+def _pruned(store: Store, cells: list[Cell], prune: bool, say: Say) -> list[int]:
+    """A cell that is in its file again gets its row back."""
+    earlier = [number for number in store.header.get("pruned", ()) if cells[number].retired]
+    if not prune:
+        return earlier
+    retired = [number for number, cell in enumerate(cells) if cell.retired]
+    count = len(store.records.verdicts.keys() & set(retired) - set(earlier))
+    say(
+        f"Moving {count:,} of the rows to pruned.jsonl and pruned.csv."
+        if count
+        else "There is no row to prune."
+    )
+    return retired
 
 
 def _say_what_is_left(store: Store, subset: Subset | None, say: Say) -> None:
@@ -111,9 +177,9 @@ def _shipped(files: list[SweepFile]) -> list[str]:
     ]
 
 
-def _merge(store: Store, files: list[SweepFile], say: Say) -> list[Cell]:
+def _merge(store: Store, files: list[SweepFile], renames: dict[str, str], say: Say) -> list[Cell]:
     """Known cells keep their numbers and names. New ones follow them."""
-    cells = list(store.cells)
+    cells = [replace(c, config=renames[c.config]) if c.config in renames else c for c in store.cells]
     unseen = {cell.identity: number for number, cell in enumerate(cells)}
     namer = Namer()
     for cell in cells:
@@ -139,22 +205,9 @@ def _merge(store: Store, files: list[SweepFile], say: Say) -> list[Cell]:
         cell.retired = True
     if gone:
         say(
-            f"{len(gone):,} of the run's cells are no longer in its files. Their rows are kept; they do not run."
+            f"{len(gone):,} of the run's cells are no longer in its files. They do not run, "
+            "and their rows are kept, with current: false."
         )
     if store.cells and len(cells) > len(store.cells):
         say(f"{len(cells) - len(store.cells):,} of the cells are new.")
     return cells
-
-
-def _point_out_changes(store: Store, new: PlanHeader, say: Say) -> None:
-    old = store.header
-    mixed = "Cells that are ok keep their results; the others run with the new one."
-    for path in new["configs"].keys() & old["configs"].keys():
-        was, now = old["recipes"][old["configs"][path]], new["recipes"][new["configs"][path]]
-        if any(was.get(key) != now.get(key) for key in ("command", "env", "cwd")):
-            say(f"The command of {path} has changed since this run began. {mixed}")
-    before, after = old["code"], new["code"]
-    if before["fingerprint"] and after["fingerprint"] and before["fingerprint"] != after["fingerprint"]:
-        moved = before["commit"] != after["commit"]
-        commits = f" (commit {str(before['commit'])[:10]}, now {str(after['commit'])[:10]})" if moved else ""
-        say(f"The code has changed since this run began{commits}. {mixed}")

@@ -5,8 +5,9 @@ records.jsonl   append-only: each attempt as its node recorded it, and {"void": 
 cursors.json    how far each journal has been collected; it may lag, since records are known by their ids
 stopped         the round that was stopped
 dropped.jsonl   the cells that were stopped one by one; see dropped.py
-code.tar.gz     the round's code, until the round ends
+code/, rounds/  what each round ran with; see history.py
 code.json       under --no-sync, the hashes of the round's code
+code.tar.gz     the code of a round that version 0.1 began, until that round ends
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from ..common.files import append_whole, flush, read_json, replace_file, safe_name, whole_lines, write_json
+from ..deploy.frozen import FrozenCode
 from ..protocol.sweep.journal import AttemptRecord, Cursor, QueuedCell, encode
 from ..protocol.sweep.plan import PlanHeader, Withdrawal
 from ..protocol.sweep.status import CellEnding
@@ -138,7 +140,7 @@ class Store:
         self.run = run
         self.incoming = run.state / "incoming"
         self._plan = run.state / "plan.jsonl"
-        self.code_archive = run.state / "code.tar.gz"
+        self.old_code_archive = run.state / "code.tar.gz"
         self.found_code = run.state / "code.json"
         self.header = PlanHeader(
             round=0,
@@ -164,6 +166,9 @@ class Store:
         if not self.round:
             return []
         cells = self._read_cells()
+        if rules := self.header.get("seeds"):
+            for cell in cells:
+                cell.seed_rule = rules.get(cell.config)
         return GrowingCells(cells, self._read_cells) if self.is_executor else cells
 
     @property
@@ -181,6 +186,16 @@ class Store:
                 if line.endswith(b"\n")  # an executor may be writing it
                 for config, index, params, occurrence, name, cost, retired, *size in json.loads(line)
             ]
+
+    @functools.cached_property
+    def code(self) -> FrozenCode:
+        code = self.code_of(self.header)
+        if self.old_code_archive.exists():
+            code.archive = self.old_code_archive
+        return code
+
+    def code_of(self, header: PlanHeader) -> FrozenCode:
+        return FrozenCode(self.run.state / "code", header["digest"] or f"round-{header['round']}")
 
     @functools.cached_property
     def records(self) -> Records:
@@ -217,6 +232,7 @@ class Store:
         replace_file(str(self._plan), lines(), durable=True)
         self.header, self.cells = header, cells
         vars(self).pop("_only", None)
+        vars(self).pop("code", None)
 
     def add_cells(self, cells: list[Cell]) -> None:
         """They reach the disk before any record can name them."""

@@ -8,11 +8,11 @@ import pytest
 EDIT_BEFORE = """
 import pathlib, sys
 from fabfleet.cli.program import main
-from fabfleet.deploy import archive, sync
-from fabfleet.sweep import code, rounds
+from fabfleet.deploy import archive, frozen, sync
+from fabfleet.sweep import code
 
 step = sys.argv.pop(1)
-module, name = {"packing": (code, "pack"), "syncing": (code, "prepare")}[step]
+module, name = {"packing": (frozen, "pack"), "syncing": (code, "prepare")}[step]
 original, edits = getattr(module, name), []
 def edited(*arguments):
     edits.append(step)
@@ -71,16 +71,15 @@ def test_edits_while_a_round_begins_mix_nothing(fleet, trace, sweep, step, code,
     assert seen(fleet) == {("a", code), ("here", code)}
 
 
-def test_a_large_project_is_frozen_too_and_a_link_out_of_it_still_works(fleet, trace, sweep):
+def test_a_late_node_gets_a_large_file_and_a_link_out_of_the_project_still_works(fleet, trace, sweep):
     fleet.add_local("a", workdir=str(fleet.folder / "a"))
     with (fleet.root / "large").open("wb") as file:
-        file.truncate(201 * 10**6)
+        file.truncate(11 * 10**6)
     (fleet.folder / "outside").write_text("-outside")
     (fleet.root / "link").symlink_to("../outside")
     trace.sweep(4, f"{trace.gate()}; cat version link > {{out}}/seen")
     fleet.run("scatter", "--configs", sweep, "--detach")
     fleet.write("version", "new")
-    (fleet.root / "large").unlink()
     fleet.add_local("late", workdir=str(fleet.folder / "late"))
     running = fleet.start("watch")
     trace.wait_for("start", 1, "late")
@@ -88,7 +87,7 @@ def test_a_large_project_is_frozen_too_and_a_link_out_of_it_still_works(fleet, t
     running.finish()
     assert seen(fleet) == {("a", "old-outside"), ("late", "old-outside")}
     for copy in fleet.folder.glob("*/**/large"):
-        assert copy.stat().st_size == 201 * 10**6
+        assert copy.stat().st_size == 11 * 10**6
         copy.unlink()
 
 
@@ -120,13 +119,13 @@ def test_without_sync_code_that_sync_did_not_place_is_pointed_out(fleet, trace, 
 
 @pytest.mark.parametrize(
     ("flags", "lost", "cause"),
-    [([], "code.tar.gz", "has no copy of its code"), (["--no-sync"], "code.json", "no record of its code")],
+    [([], "code/*.tar.gz", "has no copy of its code"), (["--no-sync"], "code.json", "no record of its code")],
 )
 def test_a_run_that_did_not_keep_its_code_refuses_a_late_node(fleet, trace, sweep, flags, lost, cause):
     fleet.add_nodes(a=1)
     fleet.run("sync")
     fleet.run("scatter", "--configs", sweep, "--detach", *flags)
-    (fleet.root / "results/latest/state" / lost).unlink()
+    next((fleet.root / "results/latest/state").glob(lost)).unlink()
     fleet.write("version", "new")
     fleet.add_node("late")
     fleet.run("sync")

@@ -83,6 +83,8 @@ def test_a_row_has_its_fields_and_its_folder_holds_the_log_and_out(fleet):
         "node": "a",
         "attempts": 1,
     }
+    assert len(row.pop("code")) == 16
+    plain |= {"seed": result["seed"], "round": 1, "environment": None, "current": True}
     assert row == plain | {"params": {"rate": 0.001, "flag": "no"}}
     folder = fleet.root / "results/latest/cells/s"
     assert (folder / "deep/f").read_text() == "data"

@@ -7,6 +7,7 @@ two made a first sync to six nodes a fifth slower.
 
 from __future__ import annotations
 
+import itertools
 import os
 import zlib
 from collections.abc import Iterator
@@ -36,6 +37,17 @@ class _Inflater:
         self._at += count
         return self._data[self._at - count : self._at]
 
+    def begin_next(self) -> bool:
+        """Skips the rest of this archive, and says whether another follows it."""
+        while not self._gzip.eof:
+            if not (packed := self._gzip.unconsumed_tail or next(self._chunks, b"")):
+                return False
+            self._gzip.decompress(packed)
+        rest = self._gzip.unused_data or next(self._chunks, b"")
+        self._chunks = itertools.chain([rest], self._chunks)
+        self._gzip, self._data, self._at = zlib.decompressobj(wbits=31), b"", 0
+        return bool(rest)
+
 
 def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="surrogateescape")
@@ -49,9 +61,16 @@ def _number(field: bytes) -> int:
 
 
 def unpack_stream(chunks: Iterator[bytes], folder: str) -> list[str]:
-    """Returns the paths that it held."""
-    names = []
+    """Returns the paths that it held. It may hold several archives in a row."""
     stream = _Inflater(chunks)
+    names = _unpack_one(stream, folder)
+    while stream.begin_next():
+        names += _unpack_one(stream, folder)
+    return names
+
+
+def _unpack_one(stream: _Inflater, folder: str) -> list[str]:
+    names = []
     long_texts: dict[bytes, bytes] = {}
     while (header := stream.read(_BLOCK))[0]:
         kind, mode, size = header[156:157], _number(header[100:108]), _number(header[124:136])
@@ -68,8 +87,6 @@ def unpack_stream(chunks: Iterator[bytes], folder: str) -> list[str]:
             else:
                 _write_file(path, stream, size, mode, _number(header[136:148]))
         stream.read(-size % _BLOCK)
-    for _ in chunks:
-        pass
     return names
 
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 
-from ...common.files import list_folder, read_chunks, read_json, remove_file, remove_tree, write_json
+from ...common.files import list_folder, read_json, remove_file, remove_tree, write_json
 from ...common.name_clashes import refuse_name_clashes
 from ...common.trees import Found, walk
+from ...common.wire import CHUNK
 from ...protocol.deploy.snapshot import (
     CopyAsFound,
     CopySnapshot,
     FinishSnapshot,
     HasSnapshot,
+    PackSnapshot,
     SnapshotRecord,
     UnpackSnapshot,
 )
 from ...protocol.request import handles
 from ..session import Session
+from .clone import clone_file
 from .mirror import SyncedFile, lock_workdir, read_manifest, signature
 
 _NEVER_LINKED = {".fabfleet", "__pycache__"}
@@ -52,20 +54,34 @@ def copy_synced(session: Session, folder: str, digest: str, changed: list[str]) 
 
 @handles(CopyAsFound)
 def copy_as_found(session: Session, folder: str, outputs: list[str]) -> dict[str, str]:
+    from ...common.large_files import sha256_of
+
     folder = os.path.join(session.state, folder)
     with lock_workdir(session):
         _copy(session.workdir, folder, read_manifest(session)["files"])
     _clear_outputs(folder, outputs, session.workdir)
-    return {path: _hash(os.path.join(folder, path)) for path in _files_in(folder)}
+    return {path: sha256_of(os.path.join(folder, path)) for path in _files_in(folder)}
 
 
-def _hash(path: str) -> str:
-    import hashlib
+@handles(PackSnapshot)
+def pack_copy(session: Session, folder: str, without: list[str]) -> dict[str, list[int]]:
+    import io
+    import tarfile
 
-    total = hashlib.sha256()
-    for chunk in read_chunks(path):
-        total.update(chunk)
-    return total.hexdigest()[:16]
+    from ...common.large_files import too_large
+
+    folder, packed = os.path.join(session.state, folder), io.BytesIO()
+    files = {path: os.lstat(os.path.join(folder, path)) for path in _files_in(folder)}
+    left_out = too_large({path: info.st_size for path, info in files.items()}) | (files.keys() & without)
+    with tarfile.open(
+        fileobj=packed, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT, encoding="utf-8"
+    ) as archive:
+        for path in sorted({found.name for found in walk(folder)} - left_out):
+            archive.add(os.path.join(folder, path), path, recursive=False)
+    packed.seek(0)
+    while chunk := packed.read(CHUNK):
+        session.wire.send_bytes(chunk, flush=False)
+    return {path: [files[path].st_size, files[path].st_mode & 0o777] for path in left_out}
 
 
 @handles(UnpackSnapshot)
@@ -83,8 +99,12 @@ def unpack_sent(session: Session, folder: str, on_top: bool) -> None:
 
 
 @handles(FinishSnapshot)
-def finish(session: Session, folder: str, outputs: list[str]) -> None:
+def finish(session: Session, folder: str, outputs: list[str], large: dict[str, str]) -> None:
     with lock_workdir(session):
+        if large:
+            from .content import note_large_files
+
+            note_large_files(session, os.path.join(session.state, folder), large)
         synced = set(read_manifest(session)["files"])
         complete(os.path.join(session.state, folder), outputs, session.workdir, synced)
 
@@ -118,7 +138,7 @@ def _copy(workdir: str, folder: str, files: dict[str, SyncedFile]) -> None:
             os.symlink(_link_target(workdir, path, os.readlink(source)), target)
         elif os.path.isfile(source):
             with contextlib.suppress(FileNotFoundError):  # an editor is replacing it
-                shutil.copy2(source, target)
+                clone_file(source, target)
 
 
 def _link_target(workdir: str, path: str, leads_to: str) -> str:
@@ -203,7 +223,10 @@ def find_outputs(folder: str) -> list[Found]:
 
 def strays_of(folder: str) -> list[str]:
     """Files that cells wrote in the copy, and that nothing collects."""
-    original, outputs = _read_record(folder)["files"], {found.name for found in find_outputs(folder)}
+    from .content import known_in
+
+    original = _read_record(folder)["files"]
+    known = known_in(folder) | {found.name for found in find_outputs(folder)}
     return [
-        path for path, time in _files_in(folder).items() if original.get(path) != time and path not in outputs
+        path for path, time in _files_in(folder).items() if original.get(path) != time and path not in known
     ]

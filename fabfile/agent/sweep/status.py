@@ -27,6 +27,7 @@ from ...protocol.sweep.status import (
     LogFrame,
     RunProgress,
 )
+from ..deploy import content
 from ..deploy.snapshot import finished_copies, strays_of
 from ..session import Session
 from .delivery import changed_outputs, checked_offset, has_contents
@@ -163,9 +164,10 @@ def clean(
         raise RefusedError("the run is still going there. Stop it first.")
     if not force:
         _refuse_to_lose(run_folder, cursors, outputs)
-    size = freeable_bytes(run_folder)
+    size = freeable_bytes(run_folder) + content.bytes_only_for(session, run_folder)
     if not dry_run:
         remove_tree(run_folder)
+        content.remove_unused(session)
         with contextlib.suppress(OSError):
             os.rmdir(os.path.dirname(run_folder))
     return size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Optional, TypedDict
 
-from ..request import Request
+from ..request import Request, StreamingRequest
 
 
 class SnapshotRecord(TypedDict):
@@ -33,10 +33,18 @@ class CopySnapshot(Request[Optional[list[str]]]):
 
 
 class CopyAsFound(Request[dict[str, str]]):
-    """Begins a copy from whatever was synced last, and returns a hash of each file in it."""
+    """Begins a copy from whatever was synced last, and returns the SHA-256 of each file in it."""
 
     folder: str
     outputs: list[str]
+
+
+class PackSnapshot(StreamingRequest[dict[str, list[int]], bytes]):
+    """Sends a copy as a gzipped tar stream. It returns the size and mode of each file that it has left out."""
+
+    folder: str
+    without: list[str]
+    """Files to leave out, besides the large ones."""
 
 
 class UnpackSnapshot(Request[None]):
@@ -51,3 +59,5 @@ class FinishSnapshot(Request[None]):
 
     folder: str
     outputs: list[str]
+    large: dict[str, str]
+    """The hashes of the files that may be shared with other copies later."""

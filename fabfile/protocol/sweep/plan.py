@@ -13,7 +13,31 @@ class CodeVersion(TypedDict):
     fingerprint: str | None
 
 
+class SeedRule(TypedDict, total=False):
+    """A sweep file's `seed_by` and `seed`."""
+
+    by: list[str]
+    stream: int
+
+
+class RoundFacts(TypedDict):
+    """What a row says about the round that made it."""
+
+    code: CodeVersion
+    environment: str | None
+    seeds: dict[str, SeedRule]
+    paths: dict[str, str]
+    """For each sweep file that has been renamed since, the path that it had then."""
+
+
 class _Subset(TypedDict, total=False):
+    earlier: list[RoundFacts]
+    """The rounds before this one. Version 0.1 did not keep them."""
+    seeds: dict[str, SeedRule]
+    inputs: dict[str, list[str]]
+    """Like `seeds`, by sweep file."""
+    pruned: list[int]
+    """The cells whose rows `resume --prune` has moved out of the results."""
     only: list[int]
     """The cells that the round runs, if `resume` chose some."""
 

@@ -94,10 +94,13 @@ def _of_sweep(run: RunFolder, notes: list[str]) -> Iterator[Row]:
         notes.append(f"{run.name}: {counts.queued:,} of {plural(counts.total, 'cell')} have not finished.")
     if counts.dropped:
         notes.append(f"{run.name}: {counts.dropped:,} of {plural(counts.total, 'cell')} were dropped.")
-    if retired := sum(store.cells[number].retired for number in numbers):
-        notes.append(f"{run.name}: this includes {plural(retired, 'cell')} that its files no longer have.")
+    if retired := len(store.records.verdicts) - len(numbers):
+        notes.append(f"{run.name}: this leaves out {plural(retired, 'cell')} that its files no longer have.")
     for row in results.rows(store, numbers):
         params, result = row.pop("params"), row.pop("result")
+        for key in results.PROVENANCE_COLUMNS:  # the study's own `seed` or `round` keeps its short name
+            if key in params or (isinstance(result, dict) and key in result):
+                del row[key]
         yield results.flatten(result, "result", results.flatten(params, "params", {"run": run.name} | row))
 
 

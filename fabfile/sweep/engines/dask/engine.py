@@ -17,6 +17,7 @@ from ....protocol.sweep.dask_worker import LiveAttempts
 from ....protocol.sweep.delivery import LOG_NAME
 from ....runs.handle import Cleaned
 from ....scheduling.cells import Needs
+from ...code import whole_archive
 from ...files import SweepFile
 from ...store import Store
 from .. import journals
@@ -42,6 +43,10 @@ class DaskEngine(Engine):
                 raise file.keys["collect"].error(
                     "does not go with --engine dask: nothing stays on the workers, so the rest would be lost"
                 )
+            if file.inputs:
+                raise file.keys["inputs"].error(
+                    "does not go with --engine dask, which hashes nothing on its workers"
+                )
         if no_sync:
             raise InputError("--no-sync does not go with --engine dask: the code goes out with the tasks")
         if not address:
@@ -59,8 +64,9 @@ class DaskEngine(Engine):
     def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
         if not store.open_cells():
             return {}
-        if not store.code_archive.exists():
+        if not store.code.archive.exists():
             raise FleetError(f"the run's copy of the code has gone. Use: resume --run {store.run.name}")
+        code = b"".join(whole_archive(store, self.inventory, "dask"))
         if address := self.settings.get("scheduler"):
             with self._client(address, None) as client:
                 versions = cluster_versions(client)
@@ -71,14 +77,14 @@ class DaskEngine(Engine):
                     self.say(f"Warning: {warning}")
                 if not client.nthreads():
                     self.say("The cluster has no worker yet. Waiting for one.")
-                Feeder(client, store, self.inventory.project.env, lambda _: {}, self.say).run(tick)
+                Feeder(client, store, code, self.inventory.project.env, lambda _: {}, self.say).run(tick)
             return {}
         from .cluster import OwnCluster
 
         nodes = self.inventory.chosen(self.settings)
         cluster = OwnCluster(self.inventory, nodes, sync, self.say)
         with cluster.running() as address, self._client(address, cluster.security) as client:
-            Feeder(client, store, {}, _placement(store, cluster), self.say).run(tick)
+            Feeder(client, store, code, {}, _placement(store, cluster), self.say).run(tick)
         return cluster.failures
 
     @contextlib.contextmanager

@@ -1,0 +1,66 @@
+"""Hashes the data that lives on a node. A file is read again only after it has changed."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterator
+
+from ...common.files import read_json, write_json
+from ...common.large_files import sha256_of
+from ...protocol.deploy.content import Hashes
+
+_MOST_NAMED = 1000
+"""An entry with more files than this gets one hash for them all."""
+
+
+def hashes_of(folder: str, inputs: list[str], cache_path: str) -> Hashes:
+    known: dict[str, list[str]] = read_json(cache_path, {})
+    fresh = {}
+
+    def hash_of(name: str) -> str:
+        path = os.path.realpath(os.path.join(folder, os.path.expanduser(name)))
+        info = os.stat(path)
+        stamp = f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
+        if known.get(path, [""])[0] != stamp:
+            known[path] = fresh[path] = [stamp, sha256_of(path)]
+        return known[path][1]
+
+    found: Hashes = {}
+    for entry in inputs:
+        own = {name: hash_of(name) for name in sorted(_files(folder, entry))}
+        if not own:
+            found[entry] = None
+        elif len(own) > _MOST_NAMED:
+            found[entry] = hashlib.sha256(ascii(own).encode()).hexdigest()
+        else:
+            found.update(own)
+    if fresh:
+        write_json(cache_path, {path: each for path, each in known.items() if os.path.exists(path)})
+    return found
+
+
+def _files(folder: str, entry: str) -> Iterator[str]:
+    """Their names begin as the entry does, so that they are alike on nodes with different homes."""
+    top, slash, rest = entry.partition("/")
+    if top.startswith("~"):
+        base, shown, pattern = os.path.expanduser(top) + "/", top + slash, rest
+    else:
+        base, shown, pattern = "" if entry.startswith("/") else folder + "/", "", entry
+    is_literal = os.path.exists(base + pattern)
+    seen: set[str] = set()
+    for match in [base + pattern] if is_literal else glob.glob(glob.escape(base) + pattern, recursive=True):
+        for path in _below(match, seen):
+            yield shown + path[len(base) :]
+
+
+def _below(path: str, seen: set[str]) -> Iterator[str]:
+    """Links are followed, since data is often linked from another disk."""
+    if os.path.isfile(path):
+        yield path
+    elif os.path.isdir(path) and (real := os.path.realpath(path)) not in seen:
+        seen.add(real)
+        for name in sorted(os.listdir(path)):
+            if name != "__pycache__":
+                yield from _below(os.path.join(path, name), seen)

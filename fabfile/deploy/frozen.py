@@ -1,0 +1,125 @@
+"""The project's files as a run keeps them: an archive, and the hashes of those that are too large for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypedDict
+
+from ..common.files import read_chunks, read_json, replace_file, write_json
+from ..common.large_files import sha256_of, too_large
+from ..errors import FleetError, Say
+from ..inventory.inventory import Inventory
+from .archive import pack
+from .sync import Sync
+from .tree import Tree
+
+
+class UnkeptFile(TypedDict):
+    sha256: str | None
+    """None for a file that nodes take as they find it."""
+    size: int
+    mode: int
+
+
+class FrozenCode:
+    """NAME.tar.gz and NAME.json in a run's folder. Any number of threads may read the archive by iterating."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name = name
+        """The digest of the project, if the code was taken from this machine."""
+        self.archive = folder / f"{name}.tar.gz"
+        self.index = folder / f"{name}.json"
+
+    def __iter__(self) -> Iterator[bytes]:
+        return read_chunks(str(self.archive))
+
+    @functools.cached_property
+    def unkept(self) -> dict[str, UnkeptFile]:
+        """By path, the files that the archive lacks."""
+        unkept: dict[str, UnkeptFile] = read_json(str(self.index), {}).get("unkept", {})
+        return unkept
+
+    @property
+    def large(self) -> dict[str, str]:
+        return {path: file["sha256"] for path, file in self.unkept.items() if file["sha256"]}
+
+    def save(self, archive: Iterable[bytes], unkept: dict[str, UnkeptFile]) -> None:
+        self.archive.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(str(self.archive), archive)
+        self.save_index(unkept)
+
+    def save_index(self, unkept: dict[str, UnkeptFile]) -> None:
+        write_json(str(self.index), {"format": 1, "unkept": unkept})
+        self.unkept = unkept
+
+    def remove(self) -> None:
+        self.index.unlink(missing_ok=True)
+        self.archive.unlink(missing_ok=True)
+
+
+def private_files(inventory: Inventory) -> list[str]:
+    """hosts.yaml if it sets variables, since they may be secrets and run folders get shared."""
+    has_variables = inventory.project.env or any(node.env for node in inventory.nodes.values())
+    path = inventory.project.relative(inventory.path) if inventory.path and has_variables else None
+    return [path] if path else []
+
+
+def freeze(inventory: Inventory, sync: Sync, folder: Path, say: Say) -> FrozenCode:
+    """Keeps the project's files in `folder`. If they change meanwhile, `sync` looks at the project again."""
+    code = FrozenCode(folder, sync.tree.digest)
+    if not (code.archive.exists() and code.index.exists()):
+        # A second try gets past an editor that was saving. A file that never rests, such as a log, is taken as it is.
+        is_whole = False
+        with contextlib.suppress(FleetError, FileNotFoundError):
+            _keep(inventory, sync.tree, code)
+            is_whole = not sync.tree.changed_files()
+        if not is_whole:
+            code.remove()
+            sync.look_again(inventory)
+            code = FrozenCode(folder, sync.tree.digest)
+            _keep(inventory, sync.tree, code)
+            _give_up_hashes(code, sync.tree.changed_files(), say)
+    sync.use_archive(code, without=code.unkept)
+    return code
+
+
+def _keep(inventory: Inventory, tree: Tree, code: FrozenCode) -> None:
+    sizes = {path: tree.size_of(path) for path in tree.files}
+    private = sizes.keys() & private_files(inventory)
+    large = too_large(sizes) - private
+    archive = pack(tree, [path for path in tree.entries if path not in large and path not in private])
+    hashes = hashes_of(inventory, tree, large)  # while a thread packs
+    unkept = {
+        path: UnkeptFile(sha256=hashes.get(path), size=sizes[path], mode=int(tree.entries[path].split()[1]))
+        for path in sorted(large | private)
+    }
+    code.save(archive, unkept)
+
+
+def _give_up_hashes(code: FrozenCode, changing: list[str], say: Say) -> None:
+    if paths := sorted(code.large.keys() & changing):
+        say(
+            f"Warning: {paths[0]} keeps changing and is too large to freeze, so nodes take it as they find it."
+        )
+        for path in paths:
+            code.unkept[path]["sha256"] = None
+        code.save_index(code.unkept)
+
+
+def hashes_of(inventory: Inventory, tree: Tree, paths: Iterable[str]) -> dict[str, str]:
+    """results/.hashes.json remembers them, so that a file is read only after it has changed."""
+    if not (paths := list(paths)):
+        return {}
+    cache = str(inventory.project.results / ".hashes.json")
+    stored: dict[str, list[str]] = read_json(cache, {})
+    known = {path: each for path, each in stored.items() if tree.entries.get(path) == each[0]}
+    for path in set(paths) - known.keys():
+        known[path] = [tree.entries[path], sha256_of(os.path.join(tree.root, path))]
+    if known != stored:
+        with contextlib.suppress(OSError):
+            write_json(cache, known)
+    return {path: known[path][1] for path in paths}
