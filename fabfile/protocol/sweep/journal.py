@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict, Union, cast
 
 from ...common.command import CommandSpec
@@ -35,6 +35,12 @@ class _OptionalFileSettings(TypedDict, total=False):
     result_file: str
     collect: list[str]
     """Globs, relative to `{out}`, for the files that come home unasked. The log always does."""
+    needs_checkpoint: bool
+    grace: float
+    """Seconds between SIGTERM and SIGKILL."""
+    pass_env: list[str]
+    """Only the names. See passed.py."""
+    notify: CommandSpec
 
 
 class FileSettings(_OptionalFileSettings):
@@ -50,6 +56,11 @@ class FileSettings(_OptionalFileSettings):
     timeout: float | None
     retries: int
     has_cost: bool
+
+
+def longest_grace(files: Iterable[FileSettings | None]) -> float:
+    """Whoever waits for cells to end must allow this much more."""
+    return max((file.get("grace", 0) for file in files if file), default=0)
 
 
 class RoundRequest(NodeSize):
@@ -136,6 +147,10 @@ class AttemptDetails(TypedDict, total=False):
     """The globs of its sweep's `collect`. On the controller a record has them only if they left something out."""
     left_on: str
     """The node, or Slurm, that has files of it which were not fetched. The controller sets it."""
+    resumed: bool
+    """Whether its `{checkpoint}` had files when it began."""
+    restarted: bool
+    """Whether that was empty, although the cell had started before."""
     stored: list[int]
     """How many bytes the controller wrote for it, and when. They are checked after a restart."""
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...deploy.sync import Sync
 from ...errors import Say
@@ -15,6 +15,9 @@ from ...runs.handle import Cleaned, OldCell
 from ...transport.agent_client import AgentClient
 from ..files import SweepFile
 from ..store import Store
+
+if TYPE_CHECKING:
+    from ..login_steps import RoundSteps
 
 ENGINES = {
     "ssh": (".ssh.engine", "PoolEngine"),
@@ -104,6 +107,9 @@ class Engine(ABC):
         """Does `work` on the machine that keeps the journals of `source`."""
         return {source: "nothing of the run stays there"}
 
+    def visit_all(self, store: Store, work: Callable[[AgentClient, str], None]) -> None:  # noqa: B027
+        """As `visit`, for every source that answers. `work` gets the source too."""
+
     def submitter(self) -> Node | None:
         """The one machine that knows of all the run's cells, where there is one."""
         return None
@@ -113,6 +119,15 @@ class Engine(ABC):
 
     def probe_scheduler(self, store: Store) -> None:  # noqa: B027
         pass
+
+
+def steps_for(store: Store, say: Say, *, is_alone: bool = False) -> "RoundSteps | None":
+    """None for a round that needs none. `is_alone` says that all its cells go to one source."""
+    if not any(file.keys() & {"pass_env", "needs_checkpoint", "notify"} for file in store.header["recipes"]):
+        return None
+    from ..login_steps import RoundSteps
+
+    return RoundSteps(store, say, is_alone=is_alone)
 
 
 def make_engine(inventory: Inventory, settings: dict[str, Any], say: Say) -> Engine:

@@ -1,17 +1,19 @@
 """The Slurm engine: cells are packed into the tasks of job arrays, and Slurm decides where and when they run."""
 
+import contextlib
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from ...config.value import Value
 from ...debug import log
 from ...deploy.sync import Sync
 from ...errors import InputError, NodeError
 from ...inventory.node import Node
+from ...inventory.passed import passed_values
 from ...inventory.slurm_settings import SLURM_KEYS, SlurmSettings, read_slurm_settings
 from ...protocol.slurm.arrays import (
     ArrayRecord,
@@ -21,9 +23,11 @@ from ...protocol.slurm.arrays import (
     ListArrays,
     SubmitArray,
 )
+from ...protocol.slurm.commands import CLUSTER_VARIABLE
 from ...protocol.slurm.drops import DropFromTasks
 from ...protocol.sweep.delivery import KnownOutputs
-from ...protocol.sweep.journal import RoundRequest
+from ...protocol.sweep.journal import FileSettings, RoundRequest, longest_grace
+from ...protocol.sweep.passed import names_in
 from ...protocol.sweep.status import AttemptView
 from ...runs.handle import Cleaned
 from ...scheduling.cells import Needs
@@ -37,7 +41,10 @@ from ..files import SweepFile
 from ..outputs import Outputs
 from ..store import Store
 from . import journals, slurm_limits
-from .base import Engine, LogPiece, Progress, Tick
+from .base import Engine, LogPiece, Progress, Tick, steps_for
+
+if TYPE_CHECKING:
+    from ..login_steps import LoginSteps
 
 _SOURCE = "slurm"
 _MOST_TASKS = 1000
@@ -61,13 +68,14 @@ class _TaskRequest(TypedDict):
     throttle: int | None
 
 
-def _request(settings: SlurmSettings, needs: Needs) -> _TaskRequest:
+def _request(settings: SlurmSettings, needs: Needs, file: FileSettings) -> _TaskRequest:
     cpus = settings.cpus or needs.slots
     options = replace(
         settings, cpus=cpus, gpus=settings.gpus or (str(needs.gpus) if needs.gpus else None)
     ).options()
     features = [f"--constraint={'&'.join(needs.tags)}"] if needs.tags else []
-    return {"options": ["--no-requeue", *features, *options], "cpus": cpus, "throttle": settings.throttle}
+    requeue = ["--requeue", "--open-mode=append"] if "needs_checkpoint" in file else ["--no-requeue"]
+    return {"options": [*requeue, *features, *options], "cpus": cpus, "throttle": settings.throttle}
 
 
 class SlurmEngine(Engine):
@@ -95,7 +103,7 @@ class SlurmEngine(Engine):
                 self.settings.setdefault("login", settings.login.alias)
             self.settings["tasks"] = settings.tasks
             requests |= {
-                _kind(cell): _request(settings, cell.needs)
+                _kind(cell): _request(settings, cell.needs, file.settings)
                 for cell in {c.needs: c for c in file.cells}.values()
             }
         self.settings["requests"] = requests
@@ -131,13 +139,19 @@ class SlurmEngine(Engine):
 
     def stop(self, store: Store) -> dict[str, str]:
         def cancel(slurm: Slurm) -> None:
+            if grace := longest_grace(store.header["recipes"]):
+                _ask_to_end(slurm, store, grace)
             deadline, pause = time.monotonic() + _STOP_SECONDS, 0.2
             cancelled: set[tuple[str, str]] = set()
-            while active := {(job.cluster, job.id) for job in _active(slurm, store)}:
+            while jobs := _active(slurm, store):
+                active = {(job.cluster, job.id) for job in jobs}
                 if time.monotonic() > deadline:
                     ids = ", ".join(sorted(job for _, job in active))
                     raise SlurmError(f"Slurm has yet to end the jobs {ids}.")
-                _cancel(slurm, active - cancelled)
+                # A task may have requeued itself just as it was cancelled.
+                _cancel(
+                    slurm, (active - cancelled) | {(j.cluster, j.id) for j in jobs if j.state == "PENDING"}
+                )
                 cancelled |= active
                 time.sleep(pause := min(5, pause * 1.5))
 
@@ -166,6 +180,8 @@ class SlurmEngine(Engine):
             _Arrays(self, store, slurm, None).collect(last=True)
             active = _active(slurm, store)
             self.running, self.has_work = _running(active), bool(active)
+            if not active and (steps := steps_for(store, self.say)):
+                steps.on(slurm.agent, _SOURCE).when_idle()
 
         return self._visit(fetch)
 
@@ -182,6 +198,9 @@ class SlurmEngine(Engine):
 
     def visit(self, store: Store, source: str, work: Callable[[AgentClient], None]) -> dict[str, str]:
         return self._visit(lambda slurm: work(slurm.agent))
+
+    def visit_all(self, store: Store, work: Callable[[AgentClient, str], None]) -> None:
+        self._visit(lambda slurm: work(slurm.agent, _SOURCE))
 
     def probe_scheduler(self, store: Store) -> None:
         def look(slurm: Slurm) -> None:
@@ -242,6 +261,24 @@ def _cancel(slurm: Slurm, jobs: Set[tuple[str, str]]) -> None:
         slurm.cancel([job for where, job in jobs if where == cluster], cluster)
 
 
+def _ask_to_end(slurm: Slurm, store: Store, grace: float) -> None:
+    """Signals the tasks' pools and waits for them, since a cancelled job has only the site's KillWait."""
+    deadline, pause = time.monotonic() + grace + 10, 0.2
+    asked: set[tuple[str, str]] = set()
+    while (jobs := _active(slurm, store)) and time.monotonic() < deadline:
+        tasks = {(job.cluster, f"{job.id}_{job.task}"): job.state for job in jobs}
+        _cancel(slurm, {task for task, state in tasks.items() if state == "PENDING"})
+        running = {task for task, state in tasks.items() if state == "RUNNING"} - asked
+        for cluster in {cluster for cluster, _ in running}:
+            ids = [job for where, job in running if where == cluster]
+            with contextlib.suppress(SlurmError):  # one has ended meanwhile
+                slurm.run(
+                    "scancel", "--quiet", "--batch", "--signal=TERM", *ids, env={CLUSTER_VARIABLE: cluster}
+                )
+        asked |= running
+        time.sleep(pause := min(5, pause * 1.5))
+
+
 def _running(jobs: list[Job]) -> int:
     return sum(job.state == "RUNNING" for job in jobs)
 
@@ -272,6 +309,7 @@ class _Arrays:
         self._known_outputs: KnownOutputs | None = self._collector.outputs.known(_SOURCE)
         self._receiver = self._collector.receiver(_SOURCE, slurm.agent.receive)
         self._code_folder = ""
+        self._steps: LoginSteps | None = None
         self._held_back = 0
         """How many cells wait here for room in Slurm's queue."""
 
@@ -284,6 +322,8 @@ class _Arrays:
     def follow(self, tick: Tick, detach: bool) -> None:
         store = self._store
         queue_poll, disk_poll = _Backoff(), _Backoff(0.3, 10)
+        steps = steps_for(store, self._engine.say, is_alone=True)
+        self._steps = steps.begin(self._slurm.agent, _SOURCE) if steps else None
         arrays = self._submitted()
         jobs: list[Job] = []
         attempts: list[AttemptView] = []
@@ -298,6 +338,8 @@ class _Arrays:
                 if self._submit_the_rest(arrays, active):
                     arrays = self._submitted()
                 elif not active:
+                    if self._steps:
+                        self._steps.when_idle()
                     return self._explain_leftovers(arrays, jobs)
                 if detach:
                     if self._held_back:
@@ -308,6 +350,9 @@ class _Arrays:
                 self.collect()
                 attempts = journals.running(store, self._slurm.agent, _SOURCE, details=False)
             done = self._collector.cells_closed
+            if steps and self._steps and done + len(store.dropped.cells) >= left and not steps.has_ended:
+                steps.has_ended = not store.open_cells()
+                self._steps.claim_notify()  # the last task is waiting to hear of us
             seconds_left = (time.monotonic() - began) * (left - done) / done if done else None
             tick(Progress(self._engine.running, seconds_left, attempts=attempts))
             time.sleep(0.1)
@@ -341,6 +386,7 @@ class _Arrays:
                 kinds[_kind(store.cells[number])].append(number)
         if not kinds:
             return False
+        passed_values(names_in(store.header["recipes"]))
         self._code_folder = self._code_folder or self._code.supply(slurm.agent, _SOURCE)
         budget = self._engine.settings["tasks"] or _MOST_TASKS
         total = sum(map(len, kinds.values()))
@@ -405,6 +451,8 @@ class _Arrays:
         indexes = f"0-{len(tasks) - 1}" + (f"%{request['throttle']}" if request["throttle"] else "")
         options = [*request["options"], "--ntasks=1", f"--job-name={_job_name(store)}", f"--array={indexes}"]
         cells = [[store.queued_cell(number) for number in task] for task in tasks]
+        if self._steps:
+            self._steps.before_adding([queued for task in cells for queued in task])
         log.debug("%s: submitting an array of %d tasks", self._slurm.agent.node.alias, len(tasks))
         self._slurm.agent.call(
             SubmitArray(

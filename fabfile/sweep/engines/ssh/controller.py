@@ -20,7 +20,7 @@ from ....transport.sessions import SessionPool
 from ...code import CodeSupply
 from ...mailbox import Mailbox
 from ...store import Store
-from ..base import Tick
+from ..base import Tick, steps_for
 from .capacity import capacity, given_speeds, starting_speeds
 from .coordinator import Coordinator, Member
 from .feed import Feed
@@ -57,8 +57,18 @@ class Controller:
             feed.begin(self._coordinator, self._mailbox)
         self._sessions = SessionPool((), inventory.ssh)
         code = CodeSupply(store, inventory, sync, say)
+        aliases = {*store.run.info.get("unsettled", ()), *(node.alias for node in self._chosen)}
+        self._steps = steps_for(store, say, is_alone=len(aliases) == 1)
         self._context = ClientContext(
-            self._mailbox, self._sessions, code, store.header, store.incoming, threading.Event(), detach, feed
+            self._mailbox,
+            self._sessions,
+            code,
+            store.header,
+            store.incoming,
+            threading.Event(),
+            detach,
+            feed,
+            self._steps,
         )
 
     def _todays_nodes(self) -> list[Node]:
@@ -142,6 +152,8 @@ class Controller:
     def _settle(self) -> None:
         """Takes what the attached nodes still have to send."""
         log.debug("collecting the last results")
+        if self._steps:
+            self._steps.has_ended = not self._store.open_cells()
         self._context.closing.set()
         for member in [member for member in self._members.values() if member.client.finish(settle=True)]:
             while not member.has_ended:

@@ -17,7 +17,7 @@ from ...outputs import Outputs
 from ...receiver import Arrival, Receiver
 from ...store import Store
 from .. import journals
-from ..base import Engine, LogPiece, Tick
+from ..base import Engine, LogPiece, Tick, steps_for
 from .capacity import capacity, refuse_misfits, starting_speeds, write_assignment
 from .feed import Feed
 
@@ -89,13 +89,18 @@ class PoolEngine(Engine):
             for alias in sessions.nodes
         }
 
+        steps = steps_for(store, self.say)
+
         def handle(event: Event[Any]) -> None:
             assert isinstance(event, Arrival)
             collector.take(event)
 
         def fetch(agent: AgentClient) -> WorkLeft:
             alias = agent.node.alias
-            return agent.stream(requests[alias], Receiver(store.incoming, alias, agent.receive, mailbox.send))
+            left = agent.stream(requests[alias], Receiver(store.incoming, alias, agent.receive, mailbox.send))
+            if steps and not left["running"]:
+                steps.on(agent, alias).when_idle()
+            return left
 
         mailbox = Mailbox(handle)
         outcomes = mailbox.serve_during(lambda: sessions.each(fetch, keep=False))
@@ -118,6 +123,9 @@ class PoolEngine(Engine):
 
     def visit(self, store: Store, source: str, work: Callable[[AgentClient], None]) -> dict[str, str]:
         return failures(self._sessions(store, everyone=True).each(work, [source], keep=False))
+
+    def visit_all(self, store: Store, work: Callable[[AgentClient, str], None]) -> None:
+        self._sessions(store, everyone=True).each(lambda agent: work(agent, agent.node.alias), keep=False)
 
     def probe_node(self, store: Store, agent: AgentClient) -> None:
         journals.probe(self, store, agent, agent.node.alias)

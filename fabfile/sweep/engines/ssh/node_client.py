@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ....debug import log, start_thread
 from ....deploy.sync import require_python
@@ -36,6 +37,9 @@ from .events import (
 )
 from .feed import Feed
 
+if TYPE_CHECKING:
+    from ...login_steps import LoginSteps, RoundSteps
+
 _SHORTEST_PAUSE = 0.03
 _LONGEST_PAUSE = 0.5
 _REFUSED_RETRY_SECONDS = 300
@@ -54,6 +58,7 @@ class ClientContext:
     closing: threading.Event
     detach: bool
     feed: Feed | None = None
+    steps: "RoundSteps | None" = None
 
 
 class NodeClient:
@@ -67,6 +72,7 @@ class NodeClient:
         self._retry_at = 0.0
         self._is_supplying = False
         self._was_cut_off = False
+        self._steps: LoginSteps | None = None
         self._thread = start_thread(self._run)
 
     def wake(self) -> None:
@@ -125,6 +131,7 @@ class NodeClient:
         alias, context = self._alias, self._context
         receiver = Receiver(context.incoming, alias, agent.receive, self._send)
         has_code = agent.call(self._send(LoggedIn(alias)))
+        self._steps = context.steps.begin(agent, alias) if context.steps else None
         self._send(Attached(alias, agent.cores))
         outlook, _ = self._exchange(agent, receiver, QueueOrders(add=[], hold=[], drop=[], cancel=[]))
         supply_at = 0.0
@@ -152,6 +159,8 @@ class NodeClient:
         if context.feed and not self._was_cut_off:
             context.feed.leave(agent)
         if not self._was_cut_off and not agent.stream(Settle(), receiver)["has_work"]:
+            if self._steps:
+                self._steps.when_idle()
             self._send(Settled(alias))
 
     def _supply(self, agent: AgentClient, has_code: bool) -> bool:
@@ -188,6 +197,10 @@ class NodeClient:
 
     def _exchange(self, agent: AgentClient, receiver: Receiver, orders: QueueOrders) -> tuple[Outlook, bool]:
         """Also says whether any cell has changed."""
+        if self._steps:
+            self._steps.before_adding(orders["add"])
         report = agent.stream(Exchange(round=self._context.header["round"], orders=orders), receiver)
+        if self._steps:
+            self._steps.before_reporting(report)
         had_news = bool(report["queued"] or report["held"] or report["running"] or report["gone"])
         return self._send(Reported(self._alias, report)), had_news

@@ -1,0 +1,183 @@
+"""Cells' `{checkpoint}` folders on a node. sweep/checkpoints.py is the controller's end.
+
+Cell N has checkpoints/N/ in the run's folder. Until the cell is ok, N.json beside it holds the seconds of work that
+the folder had when that file was written. The time from then to the folder's last change is added to those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import stat
+import time
+
+from ...common.errors import RefusedError
+from ...common.files import list_folder, read_json, remove_file, write_json
+from ...common.trees import walk
+from ...protocol.request import handles
+from ...protocol.sweep.checkpoints import (
+    STARTED_BEFORE,
+    Checkpoint,
+    GetCheckpointFiles,
+    ListCheckpoints,
+    ReceiveCheckpoint,
+    SendCheckpoint,
+)
+from ...protocol.sweep.journal import AttemptDetails, QueuedCell
+from ..session import Session
+
+_QUIET_SECONDS = 2.0
+"""A save counts as over after this long without a change. For a cell that never pauses so long, it shrinks."""
+_LEAST_QUIET_SECONDS = 0.05
+
+
+def run_folder_of(journal_folder: str) -> str:
+    """Slurm's tasks have a journal each, under tasks/."""
+    parent = os.path.dirname(journal_folder)
+    return os.path.dirname(parent) if os.path.basename(parent) == "tasks" else journal_folder
+
+
+def checkpoint_path(run_folder: str, cell: int) -> str:
+    return f"{run_folder}/checkpoints/{cell}"
+
+
+def _unfinished(run_folder: str) -> list[int]:
+    names = list_folder(f"{run_folder}/checkpoints")
+    return [int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()]
+
+
+def cells_with_checkpoint(run_folder: str) -> set[int]:
+    """The unfinished cells that have saved something here."""
+    return {cell for cell in _unfinished(run_folder) if has_files(checkpoint_path(run_folder, cell))}
+
+
+def has_files(path: str) -> bool:
+    return _is_folder(path) and any(found.kind != "folder" for found in walk(path))
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _changed_at(path: str) -> float:
+    """The change time, unlike the time of modification, cannot be set by the cell."""
+    latest = 0.0
+    for name in ("", *(found.name for found in walk(path))) if _is_folder(path) else ():
+        with contextlib.suppress(OSError):
+            latest = max(latest, os.lstat(f"{path}/{name}").st_ctime)
+    return latest
+
+
+def work_in(path: str) -> float:
+    """The seconds of work in a checkpoint."""
+    try:
+        since = os.stat(path + ".json").st_ctime
+    except FileNotFoundError:
+        return 0
+    before: float = read_json(path + ".json", 0)
+    changed = _changed_at(path)
+    # A disk's clock moves in steps, so a change at the same instant may have come later.
+    return before + (changed - since) + 0.001 if changed >= since else before
+
+
+def begin_attempt(journal_folder: str, queued: QueuedCell) -> tuple[str, AttemptDetails]:
+    """Readies the folder. Returns it, and what the attempt's record says about it."""
+    from ...common.folder_copy import finish_swap
+
+    path = checkpoint_path(run_folder_of(journal_folder), queued.cell)
+    finish_swap(path)
+    if not _is_folder(path):
+        remove_file(path)
+        os.makedirs(path)
+    resumed = has_files(path)
+    has_started = STARTED_BEFORE in queued.values or os.path.exists(path + ".json")
+    write_json(path + ".json", work_in(path), durable=True)
+    return path, {"resumed": resumed, "restarted": has_started and not resumed}
+
+
+def note_ok(path: str) -> None:
+    """The folder stays until `clean`, but is no longer copied."""
+    with contextlib.suppress(OSError):
+        os.unlink(path + ".json")
+
+
+def _path(session: Session, folder: str, cell: int) -> str:
+    return checkpoint_path(os.path.join(session.state, folder), cell)
+
+
+@handles(ListCheckpoints)
+def list_checkpoints(session: Session, folder: str) -> list[Checkpoint]:
+    paths = {cell: _path(session, folder, cell) for cell in _unfinished(os.path.join(session.state, folder))}
+    return [
+        Checkpoint(cell=cell, work_s=work_in(path), is_empty=not has_files(path))
+        for cell, path in paths.items()
+    ]
+
+
+@handles(SendCheckpoint)
+def send(session: Session, folder: str, cell: int, have: dict[str, list[int]], is_running: bool) -> float:
+    from ...common.folder_copy import send_folder
+
+    path = _path(session, folder, cell)
+    work = work_in(path)
+    if _is_folder(path) and (not is_running or _is_between_saves(session, path)):
+        frames = send_folder(path, have)
+        listing = next(frames)
+        if work_in(path) == work:  # or the next save has begun since we looked
+            session.wire.send_bytes(listing, flush=False)
+            session.wire.send_stream(frames)
+    return work
+
+
+def _is_between_saves(session: Session, path: str) -> bool:
+    needed: dict[str, float] = session.kept.setdefault("quiet", {})
+    quiet = needed.pop(path, _QUIET_SECONDS)
+    if _is_being_written(path):
+        needed[path] = quiet
+        return False
+    if not _stays_unchanged(path, quiet):
+        needed[path] = max(_LEAST_QUIET_SECONDS, quiet / 2)
+        return False
+    needed[path] = min(_QUIET_SECONDS, quiet * 1.5)
+    return not _is_being_written(path)
+
+
+def _stays_unchanged(path: str, seconds: float) -> bool:
+    """Waits until the last change is that old."""
+    changed = _changed_at(path)
+    time.sleep(min(seconds, max(0, changed + seconds - time.time())))
+    return _changed_at(path) == changed
+
+
+def _is_being_written(path: str) -> bool:
+    """Whether a process has a file in it open for writing. Only Linux tells."""
+    inside = os.path.realpath(path) + "/"
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link).startswith(inside) and os.lstat(link).st_mode & stat.S_IWUSR:
+                return True
+    return False
+
+
+@handles(GetCheckpointFiles)
+def files(session: Session, folder: str, cell: int) -> dict[str, list[int]]:
+    from ...common.folder_copy import files_of
+
+    return files_of(_path(session, folder, cell))
+
+
+@handles(ReceiveCheckpoint)
+def receive(session: Session, folder: str, cell: int, work_s: float) -> None:
+    from ...common.folder_copy import draft_of, swap_in
+
+    path, queue = _path(session, folder, cell), session.kept.get("queue")
+    with draft_of(path, session.wire.receive_stream()) as is_whole:
+        if not is_whole:
+            raise RefusedError("the copy was not whole")
+        with queue.reservations.locked() if queue else contextlib.nullcontext():
+            if queue:
+                queue.refresh()
+            if not queue or cell not in queue.journal.running:
+                swap_in(path)
+                write_json(path + ".json", work_s, durable=True)

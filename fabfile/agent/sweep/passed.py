@@ -1,0 +1,87 @@
+"""Brings the values of `pass_env` to pools, without a file.
+
+A new pool inherits them. One that runs already is sent a signal, and reads them from a socket of the agent's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+from ...common import processes
+from ...common.errors import RefusedError, StuckError
+from ...common.files import remove_file
+from ...protocol.request import handles
+from ...protocol.sweep.passed import VARIABLE, PassValues
+from ...protocol.sweep.versions import FIRST_POOL_VERSION
+from ..reservations import Reservations
+from ..session import Session
+
+_SIGNAL = signal.SIGURG
+"""A pool that is still starting ignores it."""
+
+
+def _inherited() -> dict[str, str]:
+    values: dict[str, str] = json.loads(os.environ.get(VARIABLE, "{}"))
+    return values
+
+
+def _socket_path(reservations: Reservations, pool: int) -> str:
+    """Only this user can enter that folder."""
+    return os.path.join(os.path.dirname(reservations.folder), f"values-{pool}")
+
+
+def require_values(names: Iterable[str]) -> None:
+    """Call it before starting a pool."""
+    if missing := sorted(set(names) - _inherited().keys()):
+        raise RefusedError(f"its cells wait for {', '.join(missing)}. Export that here, and run watch again.")
+
+
+def pool_values(reservations: Reservations) -> dict[str, str]:
+    """A pool calls it once. The dict changes when a controller hands over other values."""
+    values = _inherited()
+    os.environ.pop(VARIABLE, None)
+
+    def fetch(*_: object) -> None:
+        import socket
+
+        with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(5)
+            link.connect(_socket_path(reservations, os.getpid()))
+            values.update(json.loads(b"".join(iter(lambda: link.recv(2**16), b""))))
+
+    signal.signal(_SIGNAL, fetch)
+    return values
+
+
+@handles(PassValues)
+def pass_values(session: Session, values: dict[str, str]) -> None:
+    os.environ[VARIABLE] = json.dumps(values)
+    if not (queue := session.kept.get("queue")):
+        return
+    for pool in queue.pools:
+        if pool.get("version", FIRST_POOL_VERSION) > FIRST_POOL_VERSION:
+            _hand_over(pool["owner"], _socket_path(queue.reservations, pool["owner"][0]), session.timeout)
+
+
+def _hand_over(pool: processes.Identity, path: str, timeout: float) -> None:
+    import socket
+
+    deadline = time.monotonic() + timeout
+    remove_file(path)
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as cleanup:
+        listener.bind(path)
+        cleanup.callback(remove_file, path)
+        listener.listen()
+        listener.settimeout(0.2)
+        while processes.is_alive(pool):
+            if time.monotonic() > deadline:
+                raise StuckError(f"its pool (process {pool[0]}) does not take the values of pass_env")
+            processes.send([pool[0]], _SIGNAL)
+            with contextlib.suppress(socket.timeout, ConnectionError), listener.accept()[0] as link:
+                link.sendall(os.environ[VARIABLE].encode())
+                return

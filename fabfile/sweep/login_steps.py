@@ -1,0 +1,84 @@
+"""What `pass_env`, `{checkpoint}` and `notify` add to a login of the ssh and Slurm engines.
+
+It is imported only for a round that uses one of them. See `steps_for` in engines/base.py.
+"""
+
+from collections.abc import Sequence
+
+from ..errors import Say
+from ..inventory.passed import present_values
+from ..protocol.sweep.checkpoints import uses_checkpoints
+from ..protocol.sweep.journal import QueuedCell
+from ..protocol.sweep.notify import ClaimNotice, KeepNotice, Notice, commands_in
+from ..protocol.sweep.passed import PassValues, names_in
+from ..protocol.sweep.queue import QueueReport
+from ..transport.agent_client import AgentClient
+from .checkpoints import CheckpointLink
+from .store import Store
+
+
+class RoundSteps:
+    """The thread that owns the store makes it. Nodes' threads call `begin`."""
+
+    def __init__(self, store: Store, say: Say, *, is_alone: bool) -> None:
+        self.store, self.say = store, say
+        self.notice = _notice(store, is_alone) if commands_in(store.header["recipes"]) else None
+        self.has_ended = False
+        """The owner sets it once no cell is left."""
+
+    def begin(self, agent: AgentClient, source: str) -> "LoginSteps":
+        """Call it before the login can start a pool."""
+        if names := names_in(self.store.header["recipes"]):
+            agent.call(PassValues(values=present_values(names)))
+        if self.notice:
+            agent.call(KeepNotice(folder=self.store.remote_folder(source), notice=self.notice))
+        return self.on(agent, source)
+
+    def on(self, agent: AgentClient, source: str) -> "LoginSteps":
+        """For a login that only collects."""
+        return LoginSteps(self, agent, source)
+
+
+class LoginSteps:
+    def __init__(self, round: RoundSteps, agent: AgentClient, source: str) -> None:
+        store = round.store
+        self._round, self._agent, self._folder = round, agent, store.remote_folder(source)
+        self._checkpoints = (
+            CheckpointLink(store, agent, source, round.say)
+            if uses_checkpoints(store.header["recipes"])
+            else None
+        )
+
+    def before_adding(self, cells: Sequence[QueuedCell]) -> None:
+        if self._checkpoints:
+            self._checkpoints.restore(cells)
+
+    def before_reporting(self, report: QueueReport) -> None:
+        if self._checkpoints:
+            self._checkpoints.follow(report)
+
+    def when_idle(self) -> None:
+        """No cell runs there any more, and the login is about to end."""
+        if self._checkpoints:
+            self._checkpoints.fetch(())
+        self.claim_notify()
+
+    def claim_notify(self) -> None:
+        """Or the node would run it, as soon as we have gone."""
+        if self._round.notice and self._round.has_ended:
+            self._agent.call(ClaimNotice(folder=self._folder, round=self._round.notice["round"]))
+
+
+def _notice(store: Store, is_alone: bool) -> Notice:
+    counts = store.counts()
+    return Notice(
+        run=store.run.name,
+        round=store.round,
+        commands=commands_in(store.header["recipes"]),
+        open=store.open_cells(),
+        total=counts.total,
+        ok=counts.ok,
+        failed=counts.failed,
+        dropped=counts.dropped,
+        is_alone=is_alone,
+    )
