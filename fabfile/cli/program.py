@@ -8,9 +8,19 @@ from invoke.program import Program
 
 from .. import __version__, ns
 from ..errors import InputError
+from .catalogue import GROUPS
 
 
 class _Fabfleet(Program):
+    def list_flat(self) -> None:
+        pairs = {label.split()[0]: (label, text) for label, text in self._make_pairs(ns)}
+        width = max(len(label) for label, _ in pairs.values())
+        for title, names in GROUPS.items():
+            print(f"{title}:")
+            self.print_columns(
+                [(pairs[name][0].ljust(width), pairs[name][1]) for name in names if name in pairs]
+            )
+
     def parse_tasks(self) -> None:
         try:
             super().parse_tasks()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 import io
 import os
 import sys
@@ -17,6 +18,7 @@ from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from ..errors import FleetError, InputError
+from .catalogue import EXAMPLES
 from .console import say, showing_the_log
 from .parser import FleetArgument
 
@@ -59,7 +61,8 @@ class FleetTask(Task[Callable[..., Any]]):
         def body(context: Any, **given: Any) -> None:
             """Invoke reads the task's help from here."""
 
-        body.__doc__, body.__name__ = action.__doc__, action.__name__
+        body.__name__ = action.__name__
+        body.__doc__ = f"{inspect.getdoc(action)}\n\nExample: {EXAMPLES.get(name, f'fabfleet {name}')}"
         super().__init__(body, name=name, aliases=aliases, positional=[], auto_shortflags=False)
         self._action = action
         self._flags = flags
