@@ -1,0 +1,128 @@
+"""Imports the function that a sweep file names, and calls it with a cell's values."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import pathlib
+import sys
+import types
+from typing import Any
+
+from ...common.signatures import EXTRAS, Keywords, mismatch, no_such_name
+from .result import result_details
+
+Details = dict[str, Any]
+
+_MAX_NOTE = 500
+_OURS = os.path.dirname(__file__)
+
+
+class UnusableError(Exception):
+    """The name or the signature is wrong, so no cell is to blame."""
+
+
+class Target:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        where, _, attribute = name.rpartition(":")
+        found: Any = _import_file(where) if where.endswith(".py") else importlib.import_module(where)
+        for part in attribute.split("."):
+            if not hasattr(found, part):
+                raise UnusableError(no_such_name(where, part, dir(found)))
+            found = getattr(found, part)
+        if not callable(found):
+            raise UnusableError(f"{name} is a {type(found).__name__}, not a function")
+        self._function = found
+        self._keywords = _keywords_of(found)
+        self._extras = [extra for extra in EXTRAS if extra in self._keywords.names]
+        self._mismatch = functools.lru_cache(maxsize=64)(functools.partial(mismatch, self._keywords))
+
+    def call(self, values: dict[str, str]) -> Details:
+        keywords = json.loads(values["**"])
+        if problem := self._mismatch(tuple(keywords)):
+            why = f"{self._name} {problem}"
+            return {**failure(UnusableError(why)), "refused": why}
+        details: Details = {"exit_code": 0}
+        try:
+            for extra in self._extras:
+                if extra == "seed":
+                    keywords.setdefault(extra, int(values[extra]))
+                elif extra not in keywords:
+                    os.makedirs(values[extra], exist_ok=True)
+                    keywords[extra], details["files"] = pathlib.Path(values[extra]), True
+            result = self._function(**keywords)
+            if isinstance(result, types.CoroutineType):
+                result = importlib.import_module("asyncio").run(result)
+            if result is not None:
+                details.update(result_details(result, values["out"]))
+        except Exception as error:
+            details.update(failure(error))
+        return details
+
+
+def _import_file(path: str) -> types.ModuleType:
+    """Under its own name, so that its siblings, pickle and multiprocessing find the same module."""
+    folder, file = os.path.split(os.path.abspath(path))
+    name, root = file[:-3], folder
+    while os.path.isfile(os.path.join(root, "__init__.py")) and root not in (os.getcwd(), "/"):
+        root, package = os.path.split(root)
+        name = f"{package}.{name}"
+    sys.path[:0] = [each for each in dict.fromkeys([folder, root]) if each != sys.path[0]]
+    spec = importlib.util.spec_from_file_location(name, os.path.join(folder, file))
+    assert spec and spec.loader
+    if root != folder:
+        importlib.import_module(name.rpartition(".")[0])
+    if getattr(sys.modules.get(name), "__file__", None) == spec.origin:  # its package has imported it
+        return sys.modules[name]
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _keywords_of(function: Any) -> Keywords:
+    """A decorator may supply some arguments, so behind one that takes any keywords nothing is refused."""
+    try:
+        inner = inspect.signature(function).parameters.values()
+        is_wrapped = hasattr(function, "__wrapped__") and inspect.isfunction(function)
+        outer = inspect.signature(function, follow_wrapped=False).parameters.values() if is_wrapped else inner
+    except (TypeError, ValueError):  # some compiled functions do not tell
+        return Keywords((), (), (), True)
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in outer)
+    named = [
+        each.name
+        for each in (*outer, *(inner if takes_any else ()))
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    ]
+    required = [each for each in outer if each.default is each.empty]
+    return Keywords(
+        tuple(dict.fromkeys(named)),
+        tuple(each.name for each in required if each.name in named and each.kind != each.VAR_KEYWORD),
+        tuple(each.name for each in required if each.kind == each.POSITIONAL_ONLY),
+        takes_any,
+    )
+
+
+def failure(error: BaseException) -> Details:
+    """Prints the traceback, from the user's first frame on, and gives its last line as the note."""
+    import traceback
+
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith((_OURS, "<frozen", *importlib.__path__)):
+        frames = frames.tb_next
+    if isinstance(error, UnusableError):
+        text = note = f"fabfleet: {error}"
+    else:
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        # A message may have several lines, and a syntax error's begins with the source.
+        lines = traceback.format_exception_only(type(error), error)
+        note = " ".join(next((line for line in lines if not line[0].isspace()), lines[-1]).split())
+    with open(2, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as log:
+        print(text.rstrip(), file=log)
+    details: Details = {"exit_code": 1, "note": note[:_MAX_NOTE].encode(errors="replace").decode()}
+    return {**details, "last": True} if isinstance(error, MemoryError) else details

@@ -1,0 +1,149 @@
+"""An attempt that is a call in a warm worker. If the worker does not outlive it, it ends as a command's does."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import signal
+import time
+
+from ...common import children
+from ...common.command import fill_command
+from ...protocol.sweep.journal import AttemptDetails, FileSettings, Status
+from .attempt import Attempt
+from .cell_setup import CellSetup
+from .workers import EXIT_SECONDS, Kind, Worker, Workers
+
+IMPORT_SECONDS = 300
+"""A cell's timeout begins after the imports. They may take this long, or as long as the timeout."""
+
+_CELLS_OWN = ("FABFLEET_CHECKPOINT",)
+"""These variables are set for each call. Any other may be read at the start, so a change needs a new worker."""
+
+
+def kind_of(config: FileSettings, setup: CellSetup) -> Kind:
+    env = setup.env
+    if not env.keys().isdisjoint(_CELLS_OWN):
+        env = {name: value for name, value in env.items() if name not in _CELLS_OWN}
+    return config["function"], fill_command(config["command"], setup.values), env
+
+
+class FunctionAttempt(Attempt):
+    def __init__(self, path: str, config: FileSettings, workers: Workers) -> None:
+        name = path.rpartition("/")[2]
+        super().__init__(path, f"{workers.mark}={name}", config["timeout"], config.get("result_file"))
+        self._config = config
+        self._workers = workers
+        self._worker: Worker | None = None
+        self._received = bytearray()
+        self._answer: AttemptDetails | None = None
+        self._keeps_worker = False
+
+    def call(self, setup: CellSetup, gpus: list[str]) -> None:
+        kind, folder = kind_of(self._config, setup), self._path.rpartition("/attempts/")[0]
+        try:
+            if self._config["needs_out"]:
+                os.mkdir(self._path)
+                self._has_out = True
+            worker = self._workers.take(kind)
+            worker = self._worker = worker or Worker(kind, gpus, *self._mark.split("="))
+            self.pid, self.process, self._mark = worker.child.pid, worker.process, worker.mark
+            self.pipes = [worker.output, worker.channel]
+            worker.on_exit = self._on_exit
+            if not worker.has_loaded:
+                self.due = max(self.due, self._began + IMPORT_SECONDS)
+                worker.send([kind[0], folder], self._path + ".spec")
+            own = {} if kind[2] is setup.env else {name: setup.env.get(name, "") for name in _CELLS_OWN}
+            worker.send([setup.values, own], self._path + ".call")
+        except OSError as error:
+            self._end_family()
+            self._not_started(error)
+
+    def read(self, pipe: int) -> bool:
+        assert self._worker
+        try:
+            if pipe != self._worker.channel:
+                return super().read(pipe)
+            data = os.read(pipe, 2**16)
+        except BlockingIOError:
+            return True
+        except ConnectionError:  # it died before it had read its call
+            data = b""
+        if not data:
+            os.close(pipe)
+            self.pipes.remove(pipe)
+            return False
+        if not self._worker.has_loaded and not self._received and data.startswith(b"\n"):
+            data = data[1:]
+            self._note_loaded(self._worker)
+        self._received += data
+        if data.endswith(b"\n"):
+            self._take_answer(self._worker)
+        return True
+
+    def _note_loaded(self, worker: Worker) -> None:
+        worker.has_loaded = True
+        if worker.kind[0] not in self._workers.loaded:
+            self._workers.loaded.append(worker.kind[0])
+        if not self._ending and self._exited == math.inf:
+            self._began = time.monotonic()
+            self.due = self._began + (self._config["timeout"] or math.inf)
+
+    def _take_answer(self, worker: Worker) -> None:
+        answer = json.loads(self._received.decode())
+        is_last = answer.pop("last", False)
+        self._has_out = answer.pop("files", False) or self._has_out
+        if not worker.has_loaded and worker.kind[0] in self._workers.loaded:
+            del answer["refused"]  # it has been loaded here before, so this may pass
+        self._answer = answer
+        self._details.update(answer)
+        # After an error a GPU's context may be of no more use.
+        is_spent = is_last or (answer["exit_code"] and worker.gpus) or worker.child.code is not None
+        self._keeps_worker = not (is_spent or self._ending or worker.output not in self.pipes)
+        if not self._keeps_worker and not self._ending:
+            self.due = time.monotonic() + (EXIT_SECONDS if is_last and worker.child.code is None else 0)
+
+    def _on_exit(self, child: children.Child) -> None:
+        super()._on_exit(child)
+        self._keeps_worker = False
+        if self._answer is not None:
+            self._end_family()
+
+    def abort(self, status: Status) -> None:
+        """A call that has returned keeps its result."""
+        if self._answer is None:
+            super().abort(status)
+        elif not self._keeps_worker:
+            self._end_family()
+
+    def advance(self, now: float) -> bool:
+        return self._keeps_worker or super().advance(now)
+
+    def conclude(self) -> tuple[Status, AttemptDetails]:
+        worker = self._worker
+        if worker and self._keeps_worker:
+            self._drain(worker.output)
+            if worker.output in self.pipes:
+                self._workers.keep(worker)
+            else:
+                self._workers.dismiss(worker)
+            self.pipes = []
+        for pipe in list(self.pipes):
+            os.set_blocking(pipe, False)
+            self._drain(pipe)
+        if self._answer is not None:
+            self._details.update(self._answer)
+        elif worker and worker.child.code is not None and self._status is None:
+            self._details["note"] = _why_no_answer(worker.child)
+        status, details = super().conclude()
+        if "refused" in details and status == "failed":
+            return "stopped", details
+        return status, details
+
+
+def _why_no_answer(child: children.Child) -> str:
+    assert child.code is not None
+    if child.was_killed:
+        return f"its worker was killed: {signal.strsignal(child.code - 128)}"
+    return f"it exited with status {child.code} and did not return"

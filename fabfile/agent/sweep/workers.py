@@ -1,0 +1,155 @@
+"""A pool's warm workers, which call Python functions. agent/functions/worker.py is the other end.
+
+A worker belongs to an attempt while it runs one. Between attempts it is idle, and at last it retires.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...common import children, processes
+from ...common.files import replace_file
+from ...protocol.sweep.function import FunctionSpec
+from ...protocol.sweep.journal import encode
+from ..programs import PACKAGE, PACKAGE_FOLDER
+from ..reservations import Holding
+
+EXIT_SECONDS = 10
+"""How long a worker's exit handlers may take."""
+_IDLE_GPU_SECONDS = 2
+_LONGEST_MESSAGE = 2**15
+_PROGRAM = (
+    # The project's files join the path later, so that none of them stands in for a module of ours.
+    f"import sys; sys.path[:] = filter(None, sys.path); sys.path.append({os.path.dirname(PACKAGE_FOLDER)!r}); "
+    f"from {PACKAGE}.agent.functions.worker import main; main()"
+)
+
+Kind = tuple[FunctionSpec, list[str], dict[str, str]]
+"""A function, an interpreter and an environment. A worker runs only cells of the kind that it was started for."""
+
+
+class Worker:
+    def __init__(self, kind: Kind, gpus: list[str], mark: str, attempt: str) -> None:
+        """Raises OSError if it cannot be started."""
+        _, argv, env = self.kind = kind
+        self.gpus = gpus
+        self.mark = f"{mark}={attempt}"
+        self.has_loaded = False
+        self.on_exit: Callable[[children.Child], None] = lambda _: None
+        self.due = math.inf
+        self._ending: processes.Ending | None = None
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _LONGEST_MESSAGE)
+            self.output, writing = os.pipe()
+            try:
+                self.child = children.spawn(
+                    [*argv, _PROGRAM],
+                    {**env, mark: attempt},
+                    env["PWD"],
+                    writing,
+                    writing,
+                    stdin=theirs.fileno(),
+                    on_exit=lambda child: self.on_exit(child),
+                )
+            except OSError:
+                os.close(self.output)
+                raise
+            finally:
+                os.close(writing)
+            self.channel = ours.detach()
+        os.set_blocking(self.output, False)
+        self.process = processes.identify(self.child.pid)
+
+    def send(self, message: Any, spare_path: str) -> None:
+        line = encode(message).encode()
+        if len(line) > _LONGEST_MESSAGE:
+            replace_file(spare_path, [line])
+            line = encode(spare_path).encode()
+        with contextlib.suppress(ConnectionError):  # its exit tells the rest
+            os.write(self.channel, line + b"\n")
+
+    def retire(self) -> None:
+        for fd in (self.channel, self.output):
+            os.close(fd)
+        self.due = time.monotonic() + EXIT_SECONDS
+
+    def has_gone(self, now: float) -> bool:
+        """Whether it has retired, with all its processes."""
+        if not self._ending and self.child.code is None and now < self.due:
+            return False
+        self._ending = self._ending or processes.Ending([self.child.pid], self.mark)
+        self.due = now + 0.05
+        return self._ending.is_over()
+
+
+class Workers:
+    def __init__(self, mark: str) -> None:
+        self.mark = mark
+        self.loaded: list[FunctionSpec] = []
+        """The functions that a worker has loaded here."""
+        self._idle: list[Worker] = []
+        self._retiring: list[Worker] = []
+
+    @property
+    def due(self) -> float:
+        """When `tidy` has something to do, even if nothing else happens."""
+        return min([math.inf, *(worker.due for worker in self._retiring)])
+
+    def take(self, kind: Kind) -> Worker | None:
+        for worker in self._idle:
+            if worker.kind == kind and worker.child.code is None:
+                self._idle.remove(worker)
+                return worker
+        return None
+
+    def keep(self, worker: Worker) -> None:
+        worker.on_exit = lambda _: None
+        worker.due = time.monotonic() + _IDLE_GPU_SECONDS if worker.gpus else math.inf
+        self._idle.append(worker)
+
+    def dismiss(self, worker: Worker) -> None:
+        """For one that has closed its output, and so could log nothing more."""
+        worker.output = os.open(os.devnull, os.O_RDONLY)
+        self.keep(worker)
+        self._retire([worker])
+
+    def clear_gpus(self, gpus: list[str], wanted: Kind | None) -> bool:
+        """Retires the idle workers on these GPUs, unless one is `wanted`. Says whether the GPUs are ready."""
+        in_the_way = [each for each in self._idle if set(each.gpus) & set(gpus)]
+        if len(in_the_way) == 1 and in_the_way[0].child.code is None and in_the_way[0].kind == wanted:
+            return True
+        self._retire(in_the_way)
+        return not in_the_way
+
+    def holdings(self, *, idle: bool) -> list[Holding]:
+        """A worker may have memory on its GPUs, so they stay reserved until it has gone."""
+        workers = [*self._retiring, *self._idle] if idle else self._retiring
+        return [{"process": each.process, "slots": [], "gpus": each.gpus} for each in workers if each.gpus]
+
+    def tidy(self, free_slots: int, *, others_wait: bool) -> None:
+        """Call it when all that can start has started. No more workers stay than there are slots."""
+        if self._idle or self._retiring:
+            now = time.monotonic()
+            self._retire(self._idle[: max(0, len(self._idle) - free_slots)])
+            self._retire(
+                [w for w in self._idle if w.child.code is not None or w.due < now or (w.gpus and others_wait)]
+            )
+            self._retiring = [worker for worker in self._retiring if not worker.has_gone(now)]
+
+    def retire_all(self) -> bool:
+        """Says whether any has yet to go."""
+        self._retire(list(self._idle))
+        return bool(self._retiring)
+
+    def _retire(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            self._idle.remove(worker)
+            worker.retire()
+            self._retiring.append(worker)

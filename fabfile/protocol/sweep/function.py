@@ -1,0 +1,25 @@
+"""How a sweep file names the Python function that its cells call."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from ...common.command import ArgumentList
+
+WORKER_COMMAND: ArgumentList = {"argv": [["", "python", ""], ["-u"], ["-c"]]}
+"""The `command` of such a file. The pool adds the worker's program."""
+
+KEYWORDS = "**"
+"""The name of the value that holds all of a cell's parameters, as JSON."""
+
+
+class _OptionalFunctionSpec(TypedDict, total=False):
+    calls: dict[str, Any]
+    """Set for an executor, whose cells are pickled calls. Only agent/functions/calls.py reads it."""
+
+
+class FunctionSpec(_OptionalFunctionSpec):
+    name: str
+    """`path/to/file.py:name`, with the path from the cells' working folder, or `package.module:name`."""
+    fresh: bool
+    """Whether each cell gets a new process."""
