@@ -73,7 +73,7 @@ def _serve(receive: Callable[[], Any], answer: Callable[[str], None]) -> bool:
         answer(_encode({**details, "refused": why, "last": True}))
         return True
     answer("")
-    leaks = _LeakCheck()
+    leaks, log, streams = _LeakCheck(), os.dup(1), (sys.stdout, sys.stderr)
     while message := receive():
         values, variables = message
         if variables:
@@ -85,10 +85,13 @@ def _serve(receive: Callable[[], Any], answer: Callable[[str], None]) -> bool:
         details["wall_s"] = round(time.monotonic() - began, 6)
         details["max_rss_mb"] = peak = round(resource.getrusage(0).ru_maxrss * _RSS_UNIT / 1e6, 1)
         try:
+            for stream in {sys.stdout, sys.stderr, *streams}:
+                stream.flush()
+            sys.stdout, sys.stderr = streams
+            os.dup2(log, 1)
+            os.dup2(log, 2)
             os.chdir(cwd)
-            sys.stdout.flush()
-            sys.stderr.flush()
-        except Exception:  # the function has closed or replaced them
+        except Exception:  # the function has closed them
             details["last"] = True
         if spec["fresh"] or leaks.found(peak):
             details["last"] = True

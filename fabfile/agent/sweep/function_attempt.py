@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -66,8 +67,6 @@ class FunctionAttempt(Attempt):
             if pipe != self._worker.channel:
                 return super().read(pipe)
             data = os.read(pipe, 2**16)
-        except BlockingIOError:
-            return True
         except ConnectionError:  # it died before it had read its call
             data = b""
         if not data:
@@ -99,9 +98,9 @@ class FunctionAttempt(Attempt):
         self._answer = answer
         self._details.update(answer)
         # After an error a GPU's context may be of no more use.
-        is_spent = is_last or (answer["exit_code"] and worker.gpus) or worker.child.code is not None
-        self._keeps_worker = not (is_spent or self._ending or worker.output not in self.pipes)
-        if not self._keeps_worker and not self._ending:
+        is_spent = is_last or (answer["exit_code"] and worker.gpus)
+        self._keeps_worker = not (is_spent or self._ending or worker.child.code is not None)
+        if not self._ending:
             self.due = time.monotonic() + (EXIT_SECONDS if is_last and worker.child.code is None else 0)
 
     def _on_exit(self, child: children.Child) -> None:
@@ -118,20 +117,20 @@ class FunctionAttempt(Attempt):
             self._end_family()
 
     def advance(self, now: float) -> bool:
+        self._keeps_worker = self._keeps_worker and len(self.pipes) == 2
         return self._keeps_worker or super().advance(now)
 
     def conclude(self) -> tuple[Status, AttemptDetails]:
         worker = self._worker
         if worker and self._keeps_worker:
-            self._drain(worker.output)
-            if worker.output in self.pipes:
-                self._workers.keep(worker)
-            else:
-                self._workers.dismiss(worker)
             self.pipes = []
-        for pipe in list(self.pipes):
-            os.set_blocking(pipe, False)
-            self._drain(pipe)
+            self._workers.keep(worker)
+            with contextlib.suppress(BlockingIOError):  # the worker wrote its output before its answer
+                for _ in range(64):
+                    if not (data := os.read(worker.output, 2**16)):
+                        break
+                    self._write_log(data)
+        self._drain()
         if self._answer is not None:
             self._details.update(self._answer)
         elif worker and worker.child.code is not None and self._status is None:

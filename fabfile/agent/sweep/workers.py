@@ -114,12 +114,6 @@ class Workers:
         worker.due = time.monotonic() + _IDLE_GPU_SECONDS if worker.gpus else math.inf
         self._idle.append(worker)
 
-    def dismiss(self, worker: Worker) -> None:
-        """For one that has closed its output, and so could log nothing more."""
-        worker.output = os.open(os.devnull, os.O_RDONLY)
-        self.keep(worker)
-        self._retire([worker])
-
     def clear_gpus(self, gpus: list[str], wanted: Kind | None) -> bool:
         """Retires the idle workers on these GPUs, unless one is `wanted`. Says whether the GPUs are ready."""
         in_the_way = [each for each in self._idle if set(each.gpus) & set(gpus)]
