@@ -32,6 +32,7 @@ _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 class Attempt:
     def __init__(self, path: str, mark: str, timeout: float | None, result_file: str | None) -> None:
         self.pid = 0
+        self.process: processes.Identity | None = None
         self.pipes: list[int] = []
         self._path = path
         self._mark = mark
@@ -61,12 +62,15 @@ class Attempt:
             self._stdout = self.pipes[0]
             self.pid = children.spawn(argv, env, cwd, *writing_ends, on_exit=self._on_exit).pid
         except OSError as error:
-            self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            self._write_log(f"fabfleet: cannot start it: {error.strerror}: {error.filename}\n".encode())
-            self._note_exit(127 if error.errno == errno.ENOENT else 126)
+            self._not_started(error)
         finally:
             for fd in writing_ends:
                 os.close(fd)
+
+    def _not_started(self, error: OSError) -> None:
+        self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        self._write_log(f"fabfleet: cannot start it: {error.strerror}: {error.filename}\n".encode())
+        self._note_exit(127 if error.errno == errno.ENOENT else 126)
 
     def read(self, pipe: int) -> bool:
         """Copies what the pipe holds to the log. Closes it at its end, and says whether it is still open."""
@@ -130,21 +134,24 @@ class Attempt:
         self.due = now + 0.05
         return self._ending.is_over() and (has_exited or not processes.family([self.pid], None))
 
-    def conclude(self) -> tuple[Status, AttemptDetails]:
-        """Its status, and the details of its record."""
+    def _drain(self) -> None:
         for pipe in list(self.pipes):
             os.set_blocking(pipe, False)
             with contextlib.suppress(BlockingIOError):
                 for _ in range(64):
                     if not self.read(pipe):
                         break
+
+    def conclude(self) -> tuple[Status, AttemptDetails]:
+        """Its status, and the details of its record."""
+        self._drain()
         for fd in (*self.pipes, *([self._log] if self._log >= 0 else [])):
             os.close(fd)
         details = self._details.copy()
         status: Status = self._status or ("ok" if details.get("exit_code") == 0 else "failed")
         if self._result_file:
             details.update(read_result_file(self._path, self._result_file, status == "ok"))
-        else:
+        elif self._stdout >= 0:
             details.update(self._printed.details(status == "ok"))
         if "result_missed" in details and "note" in self._details:
             add_note(details, self._details["note"])
