@@ -24,6 +24,7 @@ class Collector:
         self.outputs = Outputs(store.run, say)
         self.cells_closed = 0
         self._store = store
+        self._say = say
         self._root = str(store.run.path)
         self._is_marked = self._has_files = False
         self._flush_at: float | None = None
@@ -56,6 +57,8 @@ class Collector:
             if record["cell"] in batch:  # where its files go depends on the earlier attempt
                 closing += self._append(batch)
             record.setdefault("node", arrival.source)
+            if "refused" in record:
+                self._stop_if_all_would_refuse(record)
             self._place_files(record, arrival)
             if ("incomplete" in record or "collect" in record) and arrival.journal is not None:
                 record["left_on"] = arrival.source
@@ -69,6 +72,17 @@ class Collector:
                 self.finish()
         self.cells_closed += len(closing)
         return closing
+
+    def _stop_if_all_would_refuse(self, record: AttemptRecord) -> None:
+        """Slurm and Dask would go on starting tasks. An SSH node says itself that it takes no more cells."""
+        store = self._store
+        if store.header["engine"]["name"] == "ssh" or record["round"] != store.round or store.is_stopped:
+            return
+        config = store.cells[record["cell"]].config
+        verdicts = store.records.verdicts.items()
+        if not any(v.round == store.round and store.cells[cell].config == config for cell, v in verdicts):
+            self._say(f"{record['node']}: {record['refused']}")
+            store.mark_stopped()
 
     def finish(self) -> None:
         """Makes sure of the files that could not be fetched again after a power cut."""

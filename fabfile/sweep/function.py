@@ -74,7 +74,9 @@ def _keywords(reference: Value, path: Path, where: str, name: str) -> Keywords |
     arguments = node.args
     ordered = [*arguments.posonlyargs, *arguments.args]
     required = ordered[: len(ordered) - len(arguments.defaults)]
-    required += [each for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default]
+    required += [
+        each for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if not default
+    ]
     return Keywords(
         tuple(each.arg for each in (*arguments.args, *arguments.kwonlyargs)),
         tuple(each.arg for each in required if each not in arguments.posonlyargs),

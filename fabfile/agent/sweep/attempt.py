@@ -61,6 +61,7 @@ class Attempt:
                 writing_ends.append(writing)
             self._stdout = self.pipes[0]
             self.pid = children.spawn(argv, env, cwd, *writing_ends, on_exit=self._on_exit).pid
+            self.process = processes.identify(self.pid)
         except OSError as error:
             self._not_started(error)
         finally:

@@ -41,15 +41,20 @@ def write_batch(folder: str, settings: RoundSettings, cells: Iterable[Sequence[A
         journal.close()
 
 
-def main() -> None:
-    """The arguments are the folder and the node's name. Dask adds the folder of the reservations to share."""
-    folder, node, *shared = sys.argv[1:]
+def begin_batch(folder: str, node: str) -> None:
     journal = Journal(folder)
     journal.catch_up()
     journal.lose_running("its task was interrupted")
     settings = journal.latest_round.copy()
     settings.update({"node": node, "values": {**settings["values"], "node": node}})
     journal.append([("round", settings)])
+    journal.close()
+
+
+def main() -> None:
+    """The arguments are the folder and the node's name. Dask adds the folder of the reservations to share."""
+    folder, node, *shared = sys.argv[1:]
+    begin_batch(folder, node)
     if shared:
         # Dask's worker holds the other end of stdin, so the cell ends when that worker does.
         Pool(folder, Reservations(node, shared[0]), processes.new_mark(), parent_pipe=0).run()

@@ -8,8 +8,6 @@ from __future__ import annotations
 import json
 import os
 import queue
-import select
-import subprocess
 import sys
 import threading
 from typing import Any
@@ -32,13 +30,13 @@ from ...protocol.sweep.dask_worker import (
     RoundBundle,
 )
 from ...protocol.sweep.delivery import KnownOutputs
-from ...protocol.sweep.journal import RoundSettings
+from ...protocol.sweep.journal import RoundSettings, read_queued_cell
 from ...protocol.sweep.status import AttemptView
 from ..deploy.snapshot import complete, unpack_into
-from ..programs import program
 from ..reservations import Reservations
 from ..session import core_count
 from .batch import write_batch
+from .dask_pools import DaskPools
 from .delivery import send_attempts, send_outputs
 from .journal import FILE_NAME, attempt_path
 from .running import in_batches
@@ -58,6 +56,7 @@ class _Workspace:
         unpack_into(self.code, iter([archive]))
         complete(self.code, outputs, self.own_node["workdir"] if self.own_node else None, set())
         self.running: set[str] = set()
+        self.pools = DaskPools()
         self.outputs: KnownOutputs = {}
         self.outbox: queue.Queue[bytes | BaseException] = queue.Queue()
 
@@ -91,25 +90,24 @@ def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell:
     write_batch(folder, settings, [json.loads(queued_cell)])
     # On our own nodes the usual reservations are used, so that other runs there share the slots.
     reservations = "" if workspace.own_node else workspace.folder
-    argv = program("sweep.batch", folder, name, reservations)
+    config = given["configs"][read_queued_cell(json.loads(queued_cell)).config]
     workspace.running.add(folder)
     try:
-        # common/children.py changes the current folder, which a thread inside Dask's process must not do.
-        with subprocess.Popen(
-            argv, stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
-        ) as pool:
-            assert pool.stdin and pool.stderr
+        status, complaint = workspace.pools.run(
+            folder,
+            name,
+            reservations,
+            warm=bool(config and "function" in config),
             # Dask cannot interrupt a task, but it marks one that its client has dropped.
-            while getattr(worker.state.tasks.get(task), "state", None) in ("executing", "resumed"):
-                if select.select([pool.stderr], [], [], 0.2)[0]:  # it has ended, or is about to
-                    break
-            pool.stdin.close()
-            complaint = pool.stderr.read().decode(errors="replace").strip()
+            is_wanted=lambda: (
+                getattr(worker.state.tasks.get(task), "state", None) in ("executing", "resumed")
+            ),
+        )
     finally:
         workspace.running.discard(folder)
-    if pool.returncode:
+    if status:
         Reservations(name, reservations).reap()
-        raise RuntimeError(f"the runner on {name} ended with status {pool.returncode}. {complaint[-300:]}")
+        raise RuntimeError(f"the runner on {name} ended with status {status}. {complaint[-300:]}")
     return worker.address, name, folder
 
 
@@ -187,7 +185,7 @@ def list_running(worker: Any, key: str) -> list[AttemptView]:
 @handles(Leave)
 def leave(worker: Any, key: str) -> bool:
     workspace = _workspaces.get((worker.address, key))
-    if workspace and workspace.running:
+    if workspace and (workspace.running or not workspace.pools.close()):
         return False
     if workspace:
         remove_tree(_workspaces.pop((worker.address, key)).folder)

@@ -12,6 +12,7 @@ import time
 from ...common import children
 from ...common.command import fill_command
 from ...protocol.sweep.journal import AttemptDetails, FileSettings, Status
+from ...scheduling.allocate import Allocation
 from .attempt import Attempt
 from .cell_setup import CellSetup
 from .workers import EXIT_SECONDS, Kind, Worker, Workers
@@ -41,14 +42,14 @@ class FunctionAttempt(Attempt):
         self._answer: AttemptDetails | None = None
         self._keeps_worker = False
 
-    def call(self, setup: CellSetup, gpus: list[str]) -> None:
+    def call(self, setup: CellSetup, allocation: Allocation) -> None:
         kind, folder = kind_of(self._config, setup), self._path.rpartition("/attempts/")[0]
         try:
             if self._config["needs_out"]:
                 os.mkdir(self._path)
                 self._has_out = True
-            worker = self._workers.take(kind)
-            worker = self._worker = worker or Worker(kind, gpus, *self._mark.split("="))
+            worker = self._workers.take(kind, allocation)
+            worker = self._worker = worker or Worker(kind, allocation, *self._mark.split("="))
             self.pid, self.process, self._mark = worker.child.pid, worker.process, worker.mark
             self.pipes = [worker.output, worker.channel]
             worker.on_exit = self._on_exit

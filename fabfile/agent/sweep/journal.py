@@ -53,6 +53,8 @@ class Journal:
         self.end = 0
         self.rounds: dict[int, RoundSettings] = {}
         self.stopped_round = 0
+        self.refusals: dict[int, str] = {}
+        """By round, why its function cannot be called here."""
         self.queued: dict[int, int] = {}
         self.held: dict[int, tuple[int, float]] = {}
         self.running: dict[int, Started] = {}
@@ -73,6 +75,10 @@ class Journal:
     @property
     def latest_round(self) -> RoundSettings:
         return self.rounds[max(self.rounds)]
+
+    @property
+    def is_refused(self) -> bool:
+        return bool(self.refusals) and max(self.rounds) in self.refusals
 
     def among(self, cells: Iterable[int]) -> list[int]:
         """Those of the cells that wait or run here."""
@@ -220,6 +226,8 @@ class Journal:
     def _ended(self, record: AttemptRecord) -> None:
         cell = record["cell"]
         started = self.running.pop(cell, None)
+        if "refused" in record:
+            self.refusals.setdefault(record["round"], record["refused"])
         if started and record["again"] and cell not in self.cancelled:
             if record["status"] != "stopped":
                 key = cell, record["status"] == "lost"

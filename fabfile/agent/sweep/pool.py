@@ -9,27 +9,38 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common import children, processes
 from ...common.command import fill_command
 from ...common.files import free_bytes, remove_file, write_json
-from ...protocol.resources import Holding
-from ...protocol.sweep.journal import Event, QueuedCell
+from ...protocol.resources import Holding, Resources
+from ...protocol.sweep.journal import Event, FileSettings, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
 from ...scheduling.allocate import Allocation
 from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
 from ..reservations import Entry, Reservation, Reservations
 from .admission import Admission
 from .attempt import DISK_FULL, Attempt
-from .cell_setup import CellSetups
+from .cell_setup import CellSetup, CellSetups
 from .journal import Journal, attempt_path, new_start
+
+if TYPE_CHECKING:
+    from .workers import Workers
 
 RESERVE_FILE = "ballast"
 """It is deleted when the disk is full, so that the last records can still be written."""
 RESERVE_BYTES = 2**18
 ROOM_TO_START = 2**20
 POOL_DIED = "its pool was killed, or the node restarted"
+_LEASE_SECONDS = 0.05
+"""For so long, what was allocated to one cell may pass to the next of its size. Allocating costs more than a short cell."""
+
+
+class _Lease(NamedTuple):
+    allocation: Allocation
+    size: Resources
+    until: float
 
 
 def version_of(pool: Entry) -> int:
@@ -49,7 +60,7 @@ class Pool:
         self, folder: str, reservations: Reservations, mark: str, parent_pipe: int | None = None
     ) -> None:
         """It stops, as on SIGTERM, when `parent_pipe` closes."""
-        self._journal = Journal(folder)
+        self._open(folder)
         self._reservations = reservations
         self._mark = mark
         self._parent_pipe = parent_pipe
@@ -57,14 +68,21 @@ class Pool:
         self._held: dict[int, Holding] = {}
         self._pipes: dict[int, Attempt] = {}
         self._unrecorded: list[Event] = []
-        self._admission = Admission(self._journal)
-        self._setups = CellSetups(self._journal)
+        self._leases: dict[int, _Lease] = {}
+        self._freed: list[tuple[_Lease, Holding]] = []
+        """Those of the cells that have ended well since the last turn."""
+        self._workers: Workers | None = None
         self._stopping = self._disk_full = False
         self._poller = select.poll()
         self._signals = processes.wake_on(signal.SIGTERM, signal.SIGINT, handler=self._on_signal)
         for fd in (self._signals, parent_pipe):
             if fd is not None:
                 self._poller.register(fd, select.POLLIN)
+
+    def _open(self, folder: str) -> None:
+        self._journal = Journal(folder)
+        self._admission = Admission(self._journal)
+        self._setups = CellSetups(self._journal)
 
     def _on_signal(self, *_: Any) -> None:
         self._stopping = True
@@ -100,6 +118,8 @@ class Pool:
                 with contextlib.suppress(OSError):
                     os.utime(heartbeat)
             self._wait(1)
+            while self._pass_on_leases(entry):
+                self._wait(_LEASE_SECONDS)
 
     def _take_over(self, entry: Reservation) -> bool:
         """Waits until no older pool is draining this journal. Returns False if this one is stopped meanwhile."""
@@ -120,6 +140,42 @@ class Pool:
                 return False
             self._wait(0.2)
 
+    def _pass_on_leases(self, entry: Reservation) -> bool:
+        """A quick turn, for when short cells follow each other. Says whether it has left nothing to do."""
+        freed, self._freed = self._freed, []
+        journal, now = self._journal, time.monotonic()
+        if not freed or len(freed) != len(self._unrecorded) or self._stopping or self._disk_full:
+            return False
+        if any(now > lease.until for lease, _ in freed):
+            return False
+        with self._reservations.locked():
+            seen = journal.end
+            journal.catch_up()
+            if journal.end != seen or journal.is_refused:
+                return False
+            has_changed = False
+            for lease, holding in freed:
+                heads = journal.heads()
+                if not heads or heads[0][2] != lease.size:
+                    return False
+                queued = journal.cell_at(heads[0][1])
+                if not self._clear_gpus(queued, lease.allocation):
+                    return False
+                try:
+                    journal.append([*self._unrecorded, new_start(queued.cell, lease.allocation.slots[0])])
+                except OSError:
+                    return False
+                self._unrecorded = []
+                self._start(queued, lease)
+                has_changed = has_changed or self._held[queued.cell] != holding
+            if has_changed:
+                with contextlib.suppress(OSError):
+                    entry.update(held=self._holdings(idle=True))
+        return True
+
+    def _holdings(self, *, idle: bool) -> list[Holding]:
+        return [*self._held.values(), *(self._workers.holdings(idle=idle) if self._workers else ())]
+
     def _turn(self, entry: Reservation) -> bool:
         """Records what has ended and starts what may start. Says whether to go on."""
         journal = self._journal
@@ -139,39 +195,76 @@ class Pool:
         for cell, attempt in self._attempts.items():
             if self._stopping or cell in journal.cancelled:
                 attempt.abort("stopped")
-        halted = self._stopping or self._disk_full
-        self._admission.publish(entry, list(self._held.values()), others, halted=halted)
+        halted = self._stopping or self._disk_full or journal.is_refused
+        if self._workers:
+            free_slots = journal.latest_round["slots"] - len(self._attempts)
+            self._workers.tidy(free_slots, others_wait=any(other.get("wish") for other in others))
+        self._admission.publish(entry, self._holdings(idle=True), others, halted=halted)
         # Results that could not be written are worth waiting for, unless we are told to stop.
         must_stay = bool(self._attempts) or (bool(self._unrecorded) and not self._stopping)
-        return must_stay or (journal.has_work and not halted)
+        if must_stay or (not halted and self._expects_cells()):
+            return True
+        return bool(self._workers and self._workers.retire_all())
+
+    def _expects_cells(self) -> bool:
+        return self._journal.has_work
 
     def _start_next(self, others: list[Entry]) -> bool:
         journal = self._journal
-        if not (chosen := self._admission.next(list(self._held.values()), others)):
+        if journal.is_refused or not (chosen := self._admission.next(self._holdings(idle=False), others)):
             return False
         queued, allocation = journal.cell_at(chosen[0]), chosen[1]
-        journal.append([new_start(queued.cell, allocation.slots[0])])
-        self._start(queued, allocation)
+        if self._clear_gpus(queued, allocation):
+            journal.append([new_start(queued.cell, allocation.slots[0])])
+            # One that overtook a larger cell is counted by the admission each time.
+            until = 0 if allocation.choice else time.monotonic() + _LEASE_SECONDS
+            self._start(queued, _Lease(allocation, queued.resources, until))
         return True
 
-    def _start(self, queued: QueuedCell, allocation: Allocation) -> None:
+    def _clear_gpus(self, queued: QueuedCell, allocation: Allocation) -> bool:
+        """False if idle workers must leave them first."""
+        if not self._workers or not allocation.gpus:
+            return True
+        from .function_attempt import kind_of
+
+        config = self._journal.file_settings(queued)
+        kind = kind_of(config, self._setups.of(queued, "", allocation)) if "function" in config else None
+        return self._workers.clear_gpus(allocation, kind)
+
+    def _start(self, queued: QueuedCell, lease: _Lease) -> None:
+        allocation = lease.allocation
         config = self._journal.file_settings(queued)
         name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
-        values, env, cwd = self._setups.of(queued, name, allocation)
-        env[self._mark] = name
-        attempt = Attempt(path, f"{self._mark}={name}", config["timeout"], config.get("result_file"))
-        self._attempts[queued.cell] = attempt
-        attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
-        process = processes.identify(attempt.pid) if attempt.pid else None
-        self._held[queued.cell] = {"process": process, **allocation.holding()}
+        setup = self._setups.of(queued, name, allocation)
+        if "function" in config:
+            attempt = self._call(path, config, setup, allocation)
+        else:
+            values, env, cwd = setup
+            env[self._mark] = name
+            attempt = Attempt(path, f"{self._mark}={name}", config["timeout"], config.get("result_file"))
+            attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
+        self._attempts[queued.cell], self._leases[queued.cell] = attempt, lease
+        self._held[queued.cell] = {"process": attempt.process, **allocation.holding()}
         for pipe in attempt.pipes:
             self._pipes[pipe] = attempt
             self._poller.register(pipe, select.POLLIN)
 
+    def _call(self, path: str, config: FileSettings, setup: CellSetup, allocation: Allocation) -> Attempt:
+        if not self._workers:
+            from .function_attempt import FunctionAttempt
+            from .workers import Workers
+
+            self._workers, self._function_attempt = Workers(self._mark), FunctionAttempt
+        attempt = self._function_attempt(path, config, self._workers)
+        attempt.call(setup, allocation)
+        return attempt
+
     def _wait(self, seconds: float) -> None:
         """Copies output until a cell ends, somebody wakes us, or the time has passed."""
         give_up = time.monotonic() + seconds
+        if self._workers:
+            give_up = min(give_up, self._workers.due)
         woken = False
         while not woken and time.monotonic() < give_up:
             due = min([give_up, *(attempt.due for attempt in self._attempts.values())])
@@ -180,8 +273,8 @@ class Pool:
                     os.read(fd, 4096)
                     woken = True
                 elif fd == self._parent_pipe:
-                    self._poller.unregister(fd)
-                    woken = self._stopping = True
+                    self._read_parent(fd)
+                    woken = True
                 elif not self._pipes[fd].read(fd):
                     self._forget_pipe(fd)
             if woken:
@@ -194,6 +287,10 @@ class Pool:
                     self._conclude(cell)
                     woken = True
 
+    def _read_parent(self, fd: int) -> None:
+        self._poller.unregister(fd)
+        self._stopping = True
+
     def _forget_pipe(self, fd: int) -> None:
         del self._pipes[fd]
         self._poller.unregister(fd)
@@ -201,10 +298,12 @@ class Pool:
     def _conclude(self, cell: int) -> None:
         children.reap()
         attempt = self._attempts.pop(cell)
-        del self._held[cell]
+        holding, lease = self._held.pop(cell), self._leases.pop(cell)
         for pipe in attempt.pipes:
             self._forget_pipe(pipe)
         status, details = attempt.conclude()
+        if status == "ok":
+            self._freed.append((lease, holding))
         self._disk_full = self._disk_full or details.get("note") == DISK_FULL
         self._unrecorded.append(("end", self._journal.record(cell, status, details)))
 

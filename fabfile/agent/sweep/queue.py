@@ -231,10 +231,15 @@ def exchange(session: Session, round: int, orders: QueueOrders) -> QueueReport:
         # A pool that has run out of room stays away until there is some.
         if not queue.pools and free_bytes(journal.folder) < ROOM_TO_START:
             trouble = DISK_FULL
+        trouble = journal.refusals.get(round, trouble)
         events = _events_for(queue, orders, accepts_cells=journal.stopped_round < round and not trouble)
         try:
             append_using_reserve(journal, events)
-            if journal.has_work and not queue.has_pool_from(queue.version_needed()):
+            if (
+                journal.has_work
+                and not journal.is_refused
+                and not queue.has_pool_from(queue.version_needed())
+            ):
                 queue.start_pool()
         except OSError as error:
             trouble = describe(error)
@@ -269,7 +274,7 @@ def settle(session: Session) -> WorkLeft:
     journal = queue.journal
     with queue.reservations.locked():
         queue.refresh()
-    if not journal.has_work:
+    if not journal.has_work or (journal.is_refused and not journal.running):
         _wait_for_exit(queue.pools)
     queue.deliver(all_outputs=True)
     return {"running": len(journal.running), "has_work": journal.has_work, "has_pool": bool(queue.pools)}

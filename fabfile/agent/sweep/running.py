@@ -72,7 +72,7 @@ def _live_tasks(run_folder: str) -> list[str]:
 def _describe(by_folder: dict[str, list[AttemptView]], entries: list[Entry]) -> None:
     """Adds what the logs say, and what the reservations tell of the pools on this machine."""
     pools = [entry for entry in entries if entry.get("folder") in by_folder]
-    held = {(pool["folder"], each["slots"][0]): each for pool in pools for each in pool["held"]}
+    held = {(pool["folder"], slot): each for pool in pools for each in pool["held"] for slot in each["slots"]}
     leaders: dict[int, str] = {}
     for folder, views in by_folder.items():
         for view in views:

@@ -15,10 +15,11 @@ from typing import Any
 
 from ...common import children, processes
 from ...common.files import replace_file
+from ...protocol.resources import Holding
 from ...protocol.sweep.function import FunctionSpec
 from ...protocol.sweep.journal import encode
+from ...scheduling.allocate import Allocation
 from ..programs import PACKAGE, PACKAGE_FOLDER
-from ..reservations import Holding
 
 EXIT_SECONDS = 10
 """How long a worker's exit handlers may take."""
@@ -35,10 +36,11 @@ Kind = tuple[FunctionSpec, list[str], dict[str, str]]
 
 
 class Worker:
-    def __init__(self, kind: Kind, gpus: list[str], mark: str, attempt: str) -> None:
+    def __init__(self, kind: Kind, allocation: Allocation, mark: str, attempt: str) -> None:
         """Raises OSError if it cannot be started."""
         _, argv, env = self.kind = kind
-        self.gpus = gpus
+        self.allocation = allocation
+        self.gpus = allocation.gpus
         self.mark = f"{mark}={attempt}"
         self.has_loaded = False
         self.on_exit: Callable[[children.Child], None] = lambda _: None
@@ -102,30 +104,41 @@ class Workers:
         """When `tidy` has something to do, even if nothing else happens."""
         return min([math.inf, *(worker.due for worker in self._retiring)])
 
-    def take(self, kind: Kind) -> Worker | None:
-        for worker in self._idle:
-            if worker.kind == kind and worker.child.code is None:
-                self._idle.remove(worker)
+    def _find(self, kind: Kind | None, allocation: Allocation) -> Worker | None:
+        """The one that had these slots before comes first, so that the pool's reservation need not change."""
+        for worker in sorted(self._idle, key=lambda each: each.allocation.slots != allocation.slots):
+            is_alike = worker.gpus == allocation.gpus and worker.allocation.gpu_share == allocation.gpu_share
+            if is_alike and worker.kind == kind and worker.child.code is None:
                 return worker
         return None
+
+    def take(self, kind: Kind, allocation: Allocation) -> Worker | None:
+        if worker := self._find(kind, allocation):
+            self._idle.remove(worker)
+            worker.allocation = allocation
+        return worker
 
     def keep(self, worker: Worker) -> None:
         worker.on_exit = lambda _: None
         worker.due = time.monotonic() + _IDLE_GPU_SECONDS if worker.gpus else math.inf
         self._idle.append(worker)
 
-    def clear_gpus(self, gpus: list[str], wanted: Kind | None) -> bool:
+    def clear_gpus(self, allocation: Allocation, wanted: Kind | None) -> bool:
         """Retires the idle workers on these GPUs, unless one is `wanted`. Says whether the GPUs are ready."""
-        in_the_way = [each for each in self._idle if set(each.gpus) & set(gpus)]
-        if len(in_the_way) == 1 and in_the_way[0].child.code is None and in_the_way[0].kind == wanted:
+        if self._find(wanted, allocation):
             return True
+        in_the_way = [each for each in self._idle if set(each.gpus) & set(allocation.gpus)]
         self._retire(in_the_way)
         return not in_the_way
 
     def holdings(self, *, idle: bool) -> list[Holding]:
         """A worker may have memory on its GPUs, so they stay reserved until it has gone."""
         workers = [*self._retiring, *self._idle] if idle else self._retiring
-        return [{"process": each.process, "slots": [], "gpus": each.gpus} for each in workers if each.gpus]
+        return [
+            {**each.allocation._replace(slots=[], memory=0).holding(), "process": each.process}
+            for each in workers
+            if each.gpus
+        ]
 
     def tidy(self, free_slots: int, *, others_wait: bool) -> None:
         """Call it when all that can start has started. No more workers stay than there are slots."""

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, Union, cast
 
 from ...common.command import CommandSpec
 from ..resources import NodeSize, Resources
+from .function import FunctionSpec
 
 FORMAT = 1
 
@@ -32,6 +33,7 @@ Status = Literal["ok", "failed", "timeout", "stopped", "lost"]
 
 
 class _OptionalFileSettings(TypedDict, total=False):
+    function: FunctionSpec
     result_file: str
     collect: list[str]
     """Globs, relative to `{out}`, for the files that come home unasked. The log always does."""
@@ -137,6 +139,8 @@ class AttemptDetails(TypedDict, total=False):
     note: str
     result_missed: bool
     """Whether the note is about a result that was not taken."""
+    refused: str
+    """Why its function cannot be called here. The node then starts no more cells in that round."""
     files: bool
     """Whether it may have left a log or other files."""
     node: str

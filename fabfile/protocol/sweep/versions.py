@@ -22,6 +22,8 @@ def pool_version_needed(settings: RoundSettings) -> int:
         return 2
     if any(file.keys() & {"needs_checkpoint", "grace", "pass_env", "notify"} for file in files):
         return 2
+    if any("function" in file for file in files):
+        return 2
     if any(template_extends(name, parts) for file in files for name, parts in file["env"].items()):
         return 2
     return FIRST_POOL_VERSION
