@@ -34,7 +34,7 @@ RESERVE_BYTES = 2**18
 ROOM_TO_START = 2**20
 POOL_DIED = "its pool was killed, or the node restarted"
 _LEASE_SECONDS = 0.05
-"""For so long, what was allocated to one cell may pass to the next of its size. Allocating costs more than a short cell."""
+"""For so long a cell's allocation may pass to the next of its size. Allocating costs more than a short call."""
 
 
 class _Lease(NamedTuple):
