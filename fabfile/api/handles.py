@@ -10,7 +10,7 @@ _HANDLES = {
     "sweep": ("..sweep.handle", "SweepHandle"),
     "bench": ("..bench.handle", "BenchHandle"),
     "workers": ("..gang.handle", "GangHandle"),
-    "launch": ("..gang.handle", "GangHandle"),
+    "launch": ("..training.handle", "JobHandle"),
 }
 
 

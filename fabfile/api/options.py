@@ -28,7 +28,7 @@ class Options(Section):
 
     def __init__(self, task: str, /, **given: Any) -> None:
         super().__init__(Value(None, task))
-        self._words = given.pop("cmd") if isinstance(given.get("cmd"), Words) else None
+        self.words = given.pop("cmd") if isinstance(given.get("cmd"), Words) else None
         for name, data in given.items():
             if data is not None and data is not False and not (isinstance(data, list) and not data):
                 flag = name.rstrip("_").replace("_", "-")
@@ -41,13 +41,11 @@ class Options(Section):
 
     @property
     def has_command(self) -> bool:
-        return bool(self._words) or "cmd" in self
+        return bool(self.words) or "cmd" in self
 
     def command(self, placeholders: Collection[str], say: Say) -> Command:
         command = (
-            literal_command(self._words)
-            if self._words
-            else compile_command(self.required("cmd"), placeholders)
+            literal_command(self.words) if self.words else compile_command(self.required("cmd"), placeholders)
         )
         command.warn(say)
         return command
@@ -56,7 +54,7 @@ class Options(Section):
     def command_text(self) -> str:
         """As a log shows it."""
         given = self.or_blank("cmd")
-        return given.data if isinstance(given.data, str) else shlex.join(self._words or given.texts())
+        return given.data if isinstance(given.data, str) else shlex.join(self.words or given.texts())
 
 
 def assignments(env: Any) -> Any:

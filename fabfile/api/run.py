@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
     from ..reports.results.query import Results
     from ..sweep.listing import CellStatus, Listing
+    from .jobs import StartedJob, WatchedJob
+    from .output import OnOutput
     from .rounds import Outcome
 
 
@@ -126,16 +128,42 @@ class Run:
         return wait_for(self._scope, self.folder, seconds, progress)
 
     @public
-    def watch(self, *, progress: bool | None = None) -> RunStatus:
-        """Drives a sweep to its end in this thread. Unlike `wait`, it fails if another controller is attached."""
+    def watch(self, *, progress: bool | None = None, on_output: OnOutput | None = None) -> RunStatus:
+        """Drives a sweep to its end in this thread. Unlike `wait`, it fails if another controller is attached.
+
+        For a launch it gives `on_output` the job's lines until that ends.
+        """
+        if self.kind == "launch":
+            return self._watch_job(on_output).status
         from .progress import progress_display
         from .rounds import watch
 
         self.detach()
         with progress_display(progress) as show:
-            outcome = watch(self._scope, self._require("watch", "sweep"), show)
+            outcome = watch(self._scope, self._require("watch", "sweep", "launch"), show)
         self._after(outcome)
         return outcome.status
+
+    @public
+    def _watch_job(self, on_output: OnOutput | None) -> WatchedJob:
+        from .jobs import watch
+
+        return watch(self._scope, RunFolder(self.folder), on_output)
+
+    @public
+    def _resume_job(
+        self,
+        /,
+        on_layout: Callable[[str], None] | None = None,
+        on_output: OnOutput | None = None,
+        **given: Any,
+    ) -> StartedJob:
+        from .jobs import resume_job
+
+        self.detach()
+        return resume_job(
+            self._scope, RunFolder(self.folder), Options("resume", **given), on_layout, on_output
+        )
 
     def detach(self) -> None:
         """Ends this program's rebalancing and collecting. The cells go on, except on Dask."""
@@ -160,10 +188,18 @@ class Run:
         """Runs every cell that is not ok, with today's files, code and nodes. It returns as `scatter` does.
 
         `cell` and `where` choose some of them, and are the only way to run dropped cells again.
+
+        A launch starts again from its checkpoint. Without `wait` it is detached.
         """
+        if self.kind == "launch":
+            for_sweeps: dict[str, Any] = {"configs": configs, "cell": cell, "where": where, "engine": engine}
+            self._resume_job(
+                no_sync=no_sync, detach=detach or not wait, scheduler=scheduler, login=login, **for_sweeps
+            )
+            return self
         from .rounds import later_round, start
 
-        folder = self._require("resume", "sweep")
+        folder = self._require("resume", "sweep", "launch")
         options = Options(
             "resume",
             configs=configs,

@@ -86,6 +86,23 @@ class RunMethods(ClusterBase):
         return self._find_run(name)
 
     @public
+    def _kinds_to_attach_to(self, name: str | None, again: bool) -> list[str]:
+        """The kinds of run that `watch`, or with `again` `resume`, may mean. A sweep that is open comes first."""
+        from ..runs.folder import list_runs
+
+        runs = list_runs(self._scope.inventory.project)
+        sweeps = [run for run in runs if run.kind == "sweep"]
+        if name or not sweeps:
+            return ["sweep", "launch"]
+        if any(not run.finished or (again and run.info.get("state") == "stopped") for run in sweeps):
+            return ["sweep"]
+        newer = [run for run in runs[runs.index(sweeps[-1]) :] if run.kind == "launch"]
+        if again:
+            return ["launch" if newer and newer[-1].info.get("state") != "finished" else "sweep"]
+        is_open = any(run.kind == "launch" and not run.finished for run in runs)
+        return ["launch" if newer or is_open else "sweep"]
+
+    @public
     def _find_run(
         self,
         name: str | None,
@@ -116,7 +133,7 @@ def find_folder(
         is_here = is_run(project.results / Path(named.text()).name)
     else:
         # A task that steers a run needs one that goes on, and only the nodes may know of that.
-        steers = ask is not None or list(kinds) == ["sweep"]
+        steers = ask is not None or ("sweep" in kinds and "bench" not in kinds)
         is_here = any(not (steers and run.finished) or stopped_too for run in list_runs(project))
     if is_here:
         return find_run(project, given, ask, kinds, stopped_too)

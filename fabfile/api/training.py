@@ -10,7 +10,7 @@ from ..config.placeholders import literal_command
 from ..errors import InputError
 from .base import ClusterBase, Scope, public
 from .options import CommandLike, Options, PathLike, Time, assignments
-from .workers import OnOutput, as_on_line
+from .output import OnOutput
 
 if TYPE_CHECKING:
     from ..gang.failure import Failure
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class LaunchedJob:
     run: Run | None
-    """A job forms a run only if it is detached or has a name."""
+    """A job forms a run only if it is detached, has a name, or keeps files on the nodes."""
     processes: list[PlannedProcess]
     layout: str
     """A table of which process runs where."""
@@ -52,13 +52,11 @@ class TrainingMethods(ClusterBase):
         on_output: OnOutput | None = None,
     ) -> LaunchedJob:
         """Runs a distributed job to its end or, with `detach`, until it has started. `plan` contacts no node."""
-        from ..deploy.sync import Sync, preparing
         from ..gang.recorded import check_new_run
         from ..reports.training import layout_table
-        from ..training.job import Job
         from ..training.layout import plan_processes
         from ..training.settings import PLACEHOLDERS, read_settings
-        from ..transport.sessions import SessionPool
+        from .jobs import start_job
         from .run import Run
 
         scope, inventory = self._scope, self._scope.inventory
@@ -76,6 +74,7 @@ class TrainingMethods(ClusterBase):
             max_restarts=max_restarts,
             timeout=timeout,
             detach=detach,
+            no_sync=no_sync,
         )
         members = _members(scope, options)
         needs_command = not plan or options.has_command
@@ -87,17 +86,9 @@ class TrainingMethods(ClusterBase):
                 None, plan_processes(members), layout_table(members, plan_processes(members), {})
             )
         check_new_run(inventory.project, options.get("run"))
-        sync = None if inventory.is_empty or no_sync else Sync(inventory, scope.say)
-        with SessionPool([member.node for member in members], inventory.ssh, preparing(sync)) as sessions:
-            job = Job(sessions, members, settings, scope.say, as_on_line(on_output))
-            layout = layout_table(job.members, job.plan, job.addresses)
-            layout += f"\nMPI uses {job.subnet}" if job.subnet else ""
-            if on_layout:
-                on_layout(layout)
-            failure = job.execute(inventory.project, options.get("run"))
-        return LaunchedJob(
-            Run(scope, job.run.folder) if job.run else None, job.plan, layout, job.restarts, failure
-        )
+        job = start_job(scope, members, options, settings, on_layout, on_output)
+        run = Run(scope, job.folder) if job.folder else None
+        return LaunchedJob(run, job.processes, job.layout, job.restarts, job.failure)
 
 
 def _members(scope: Scope, options: Options) -> list[NodeRoles]:

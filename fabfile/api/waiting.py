@@ -52,7 +52,7 @@ def _follow(scope: Scope, path: Path, show: Show) -> RunStatus:
             with contextlib.suppress(RunBusyError):
                 return watch(scope, folder, show).status
         handle = open_handle(folder, scope)
-        status = status_of(handle, {} if folder.has_controller else handle.collect())
+        status = status_of(handle, {} if folder.has_controller else handle.poll())
         is_abandoned = not status.running and folder.kind != "sweep" and not folder.has_controller
         if folder.finished or is_abandoned:
             return status

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,22 +9,13 @@ from typing import TYPE_CHECKING, Any
 from ..config.value import Value
 from .base import ClusterBase, public
 from .options import CommandLike, Options, PathLike, Time
+from .output import OnOutput, as_on_line
 
 if TYPE_CHECKING:
     from ..bench.runner import SkippedDesign
     from ..bench.summary import DesignRows
     from ..gang.failure import Failure
-    from ..gang.gang import OnLine
     from .run import Run
-
-OnOutput = Callable[[str, str, bool], None]
-"""Gets a process's tag such as `[a worker 0]`, one line, and whether that came on stderr."""
-
-
-def as_on_line(on_output: OnOutput | None) -> OnLine:
-    from ..gang.process import STDERR
-
-    return lambda process, stream, line: on_output(process.tag, line, stream == STDERR) if on_output else None
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def launch_workers(
     if not attach:
         warn_about_logout(sessions, say, aliases)
     workers = _workers(node_of_each(assignment), command, connect)
-    run = GangRun(project, options.get("run"), "workers", [sessions.nodes[alias] for alias in aliases])
+    run = GangRun.create(project, options.get("run"), "workers", [sessions.nodes[alias] for alias in aliases])
     shown = on_line if attach else None
     with (
         run.controlled(),

@@ -2,7 +2,7 @@
 
 import sys
 
-from ..api.workers import OnOutput
+from ..api.output import OnOutput
 from ..reports.text import printable
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..reports.text import plural
 from .console import say
 from .task import INTERRUPTED, INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, RUN, Flag, task
+from .training import resume_job, watch_job
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -50,8 +51,10 @@ def scatter(flags: Flags) -> int:
 
 @task(INVENTORY, RUN, JSON)
 def watch(flags: Flags) -> int:
-    """Attach to a sweep again: progress, rebalancing and collection. Ctrl-C ends only the watching."""
-    run = flags.existing_run(kinds=["sweep"])
+    """Attach to a sweep or a launch until it ends, and collect its results. Ctrl-C ends only the watching."""
+    run = flags.existing_run(kinds=flags.cluster._kinds_to_attach_to(flags.get("run"), again=False))
+    if run.kind == "launch":
+        return watch_job(flags, run)
 
     def attach() -> Run:
         run.watch(progress=True)
@@ -73,11 +76,14 @@ def watch(flags: Flags) -> int:
     JSON,
 )
 def resume(flags: Flags) -> int:
-    """Run every cell of a sweep that is not yet ok, with today's files, code and nodes."""
+    """Run every cell of a sweep that is not yet ok, with today's files, code and nodes. Start a launch again."""
+    kinds = flags.cluster._kinds_to_attach_to(flags.get("run"), again=True)
     run, arguments = (
-        flags.existing_run(ask=True, kinds=["sweep"], stopped_too=True),
+        flags.existing_run(ask=True, kinds=kinds, stopped_too=True),
         flags.arguments(without=["run"]),
     )
+    if run.kind == "launch":
+        return resume_job(flags, run)
     return _report_sweep(flags, lambda: run.resume(wait="detach" not in flags, progress=True, **arguments))
 
 

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..reports.text import printable
-from .console import say
-from .task import INVENTORY, JSON, NO_SYNC, NODES, Flag, task
+from .console import say, say_failures
+from .task import INTERRUPTED, INVENTORY, JSON, NO_SYNC, NODES, Flag, task
 
 if TYPE_CHECKING:
+    from ..api.jobs import StartedJob
+    from ..api.run import Run
+    from ..api.training import LaunchedJob
+    from ..gang.failure import Failure
     from .flags import Flags
 
 
 @task(
-    Flag("cmd", "A command for sh, with {rank}, {role}, {node} and {python}. Or give its words after --."),
+    Flag(
+        "cmd",
+        "A command for sh, with {rank}, {role}, {out}, {checkpoint}, {node} and {python}. Or its words after --.",
+    ),
     Flag("config", "A cluster file in Hetu's format. Default: one worker a slot.", also=("c",)),
     Flag("identity", "The SSH key to log in with.", also=("i", "identify")),
     Flag("mpi", "Start the workers through Open MPI's mpirun.", bool),
@@ -25,7 +33,7 @@ if TYPE_CHECKING:
     Flag("env", "NAME=VALUE, one or several, for every process.", list),
     Flag("max-restarts", "Start the whole job again after a failure, at most this often. Default: 0."),
     Flag("timeout", "End an attempt after this long, as in 30s or 2h."),
-    Flag("detach", "Return once the job runs. Then use status, logs and stop.", bool),
+    Flag("detach", "Return once the job runs. Then use watch, status, logs and stop.", bool),
     Flag("plan", "Only show which process would run where. Contacts no node.", bool),
     INVENTORY,
     NODES,
@@ -36,19 +44,29 @@ if TYPE_CHECKING:
 )
 def launch(flags: Flags) -> int:
     """Run a distributed job: torch.distributed, MPI, or workers with parameter servers."""
+    job = flags.cluster.launch(**_printers(flags), **flags.arguments())
+    return _report(flags, job.run, job)
+
+
+def resume_job(flags: Flags, run: Run) -> int:
+    return _report(flags, run, run._resume_job(**_printers(flags), **flags.arguments(without=["run"])))
+
+
+def _printers(flags: Flags) -> dict[str, Any]:
     from .gang_output import line_printer
 
     def show_layout(layout: str) -> None:
         print(printable(layout) + "\n", file=sys.stderr if "json" in flags else sys.stdout, flush=True)
 
-    job = flags.cluster.launch(
-        on_layout=show_layout, on_output=line_printer("json" in flags), **flags.arguments()
-    )
+    return {"on_layout": show_layout, "on_output": line_printer("json" in flags)}
+
+
+def _report(flags: Flags, formed: Run | None, job: LaunchedJob | StartedJob) -> int:
     processes = [vars(process) for process in job.processes]
     if "plan" in flags:
         flags.answer({"processes": processes}, job.layout)
         return 0
-    run, failure = job.run and job.run.name, job.failure
+    run, failure = formed and formed.name, job.failure
     document = {
         "run": run,
         "processes": processes,
@@ -56,8 +74,31 @@ def launch(flags: Flags) -> int:
         "failure": failure and failure.as_json(),
     }
     named = f"--run {shlex.quote(run or '')}"
-    started = f"Started the run {run}\nNext: status, logs {named}, stop {named}"
+    started = f"Started the run {run}\nNext: watch {named}, status, logs {named}, stop {named}"
     flags.answer(document, started if "detach" in flags and not failure else "")
+    return _conclude(formed, failure)
+
+
+def watch_job(flags: Flags, run: Run) -> int:
+    from ..reports.tables import tally
+    from .gang_output import line_printer
+
+    try:
+        job = run._watch_job(line_printer("json" in flags))
+    except KeyboardInterrupt:
+        say(f"{run.name} goes on. Attach again with: watch --run {shlex.quote(run.name)}")
+        return INTERRUPTED
+    document = vars(job.status) | {"folder": str(run.folder), "restarts": job.restarts}
+    flags.answer(document | {"failure": job.failure and job.failure.as_json()}, tally(document))
+    say_failures(job.status.node_errors)
+    return _conclude(run, job.failure) or int(bool(job.status.node_errors))
+
+
+def _conclude(run: Run | None, failure: Failure | None) -> int:
+    if run and (run.folder / "out").is_dir():
+        say(f"What the job wrote to {{out}} is in {os.path.relpath(run.folder / 'out')}")
+    if run and failure:
+        say(f"To start it again: resume --run {shlex.quote(run.name)}")
     if failure:
         say(f"The job was ended, because {failure}")
     return 1 if failure else 0

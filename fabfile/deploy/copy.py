@@ -109,7 +109,9 @@ class Put:
 class Get:
     """Copies from any number of nodes, each into a folder of its own."""
 
-    def __init__(self, src: str, dest: str) -> None:
+    def __init__(self, src: str, dest: str, *, keep_name: bool = True) -> None:
+        """Without `keep_name`, a node's folder is itself the copy."""
+        self._keep_name = keep_name
         self._src, self._dest = src, os.path.abspath(os.path.expanduser(dest))
         if os.path.exists(self._dest) and not os.path.isdir(self._dest):
             raise InputError(f"--dest: {dest} is not a folder")
@@ -121,7 +123,8 @@ class Get:
             if name in ("", ".", ".."):
                 raise RefusedError(f"{source['path']} has no name to give its copy. Name a folder in it.")
             entries, skipped = _sort_out(source["listing"], any_link=False)
-            path = tally.report.path = os.path.join(self._dest, safe_name(agent.node.alias), name)
+            folder = os.path.join(self._dest, safe_name(agent.node.alias))
+            path = tally.report.path = os.path.join(folder, name) if self._keep_name else folder
             tally.begin(name, source["listing"], skipped)
             with contextlib.closing(CopyTarget(path, entries)) as target:
                 present = target.prepare("this machine")

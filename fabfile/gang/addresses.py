@@ -68,6 +68,12 @@ def find_addresses(
     return {alias: found[alias] for alias in targets}
 
 
+def tested(sessions: SessionPool, aliases: Iterable[str], alias: str, address: Address) -> Address:
+    """The address of `alias`, with those of `aliases` that do not reach it, even if it is a lan_ip."""
+    with _Listeners(sessions, list(aliases), [alias]) as listeners:
+        return listeners.test({alias: address})[alias]
+
+
 def _ask(aliases: Iterable[str], question: Callable[[str], T]) -> dict[str, T]:
     answers = dict(in_parallel(aliases, question))
     if errors := failures(answers):

@@ -13,7 +13,6 @@ with SessionPool(nodes, inventory.ssh, sync) as sessions:
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -22,11 +21,11 @@ from ..common.processes import GRACE
 from ..debug import log
 from ..protocol.gang.record import RunDescription
 from ..protocol.gang.supervisor import (
+    DetachedPlan,
     End,
     Event,
     ProcessSpec,
     Release,
-    Rendezvous,
     Start,
     Supervise,
     unpack_output,
@@ -129,20 +128,13 @@ class Gang:
         """Makes the waiting thread return with a `cancelled` failure. Any thread may call it at any time."""
         self._fail(Failure("cancelled", "it was cancelled", time.monotonic()))
 
-    def release(self, rendezvous: tuple[str, int] | None = None) -> None:
-        """Lets the processes go on without us.
-
-        Given an address and a free port of the first node, they still end together. Otherwise each runs to
-        its own end.
-        """
+    def release(self, plan: DetachedPlan | None = None) -> None:
+        """Lets the processes go on without us. With a plan they act together, or else each runs to its own end."""
         log.debug("leaving the gang to run on %d nodes", len(self._clients))
-        clients = list(self._clients.values())
-        token = os.urandom(16).hex()
-        for group, peers in ((clients[:1], len(clients) - 1), (clients[1:], None)):
-            meeting = None
-            if rendezvous:
-                meeting = Rendezvous(address=rendezvous[0], port=rendezvous[1], token=token, peers=peers)
-            self._finish(group, Release(release=meeting))
+        if plan:  # It must listen before the others connect.
+            self._finish([self._clients[plan["rendezvous"]["nodes"][0]]], Release(release=plan))
+        if not (plan and self.failure):
+            self._finish(list(self._clients.values()), Release(release=plan))
 
     def end(self) -> None:
         with self._changed:

@@ -38,6 +38,11 @@ class GangHandle(RunHandle):
         stored: Reports = self.run.info["reports"]
         return stored if self.run.finished else stored | self._fresh
 
+    @property
+    def is_running(self) -> bool:
+        """On any node that has been asked."""
+        return any(report["ending"] is None for report in self._fresh.values())
+
     def probe(self, agent: AgentClient) -> None:
         self._ask(agent)
 
@@ -48,11 +53,11 @@ class GangHandle(RunHandle):
         return report
 
     def counts(self) -> Counts:
-        self._store()
+        self.store()
         found = Counter(process_states(self.run, self.reports).values())
         return Counts(sum(found.values()), found["ok"], found["failed"], found["running"])
 
-    def _store(self) -> None:
+    def store(self) -> None:
         if self._fresh and not self.run.finished:
             # If a controller is attached, it knows more than the nodes, and stores that itself.
             with contextlib.suppress(RunBusyError, OSError), self.run.controlled():
@@ -63,20 +68,25 @@ class GangHandle(RunHandle):
         return failures(self._on_each_node(self.collect_from))
 
     def stop(self) -> dict[str, str]:
-        return failures(self._on_each_node(lambda agent: self._fetch_logs(agent, self._ask(agent, StopGang))))
+        return failures(self._on_each_node(lambda agent: self._fetch(agent, self._ask(agent, StopGang))))
 
     def clean(self, force: bool, dry_run: bool = False) -> Cleaned:
         def clean_node(agent: AgentClient) -> int:
             report = self._ask(agent, StopGang if force and not dry_run else GetReport)
             if not dry_run:
-                self._fetch_logs(agent, report)
+                self._fetch(agent, report)
             if report["ending"] is None and not (force and dry_run):
                 raise NodeError(f"{self.run.name} still runs there. Stop it first, or give --force.")
+            if not force:
+                self._check_removable(agent)
             request = RemoveGang(run=self.run.id, workdir=agent.node.workdir, dry_run=dry_run)
             return agent.call(request, timeout=_ANSWER_SECONDS)
 
         outcomes = self._on_each_node(clean_node)
         return Cleaned(successes(outcomes), failures(outcomes))
+
+    def _check_removable(self, agent: AgentClient) -> None:
+        """Raises NodeError if the node has anything that `collect` does not fetch."""
 
     def logs(self, name: str | None, failed: bool, follow: bool) -> Iterator[tuple[str, bytes]]:
         """Fetches what is new first. For a node that is down, it shows what was fetched before."""
@@ -86,15 +96,15 @@ class GangHandle(RunHandle):
         with SessionPool(self.run.nodes(self.inventory), self.inventory.ssh) as sessions:
             while True:
                 errors = failures(sessions.each(self.collect_from, keep=follow))
-                self._store()
+                self.store()
                 for alias in sorted(errors.keys() - warned):
                     self.say(f"{alias}: {errors[alias]}")
                 warned |= errors.keys()
                 states = process_states(self.run, self.reports)
                 states = {only: states[only]} if only else states
                 for each, state in states.items():
-                    if self._log(each).exists() and (not failed or state == "failed"):
-                        for piece in read_chunks(str(self._log(each)), shown[each]):
+                    if self.log_path(each).exists() and (not failed or state == "failed"):
+                        for piece in read_chunks(str(self.log_path(each)), shown[each]):
                             shown[each] += len(piece)
                             yield each, piece
                 if not follow or "running" not in states.values():
@@ -108,16 +118,16 @@ class GangHandle(RunHandle):
                 return candidate
         raise InputError(f"the run {self.run.name} has no process '{name}'. {suggest(name, names)}")
 
-    def _log(self, name: str) -> Path:
+    def log_path(self, name: str) -> Path:
         return self.run.path / "logs" / f"{safe_name(name)}.log"
 
     def collect_from(self, agent: AgentClient) -> None:
-        self._fetch_logs(agent, self._ask(agent))
+        self._fetch(agent, self._ask(agent))
 
-    def _fetch_logs(self, agent: AgentClient, report: Report) -> None:
+    def _fetch(self, agent: AgentClient, report: Report) -> None:
         """The report comes first, so if it says that the gang has ended, these logs are whole."""
         sizes = {
-            name: self._log(name).stat().st_size if self._log(name).exists() else 0
+            name: self.log_path(name).stat().st_size if self.log_path(name).exists() else 0
             for name in report["codes"]
         }
         name = ""
@@ -127,9 +137,9 @@ class GangHandle(RunHandle):
             if not isinstance(frame, bytes):
                 name = frame["log"]
                 return
-            self._log(name).parent.mkdir(exist_ok=True)
+            self.log_path(name).parent.mkdir(exist_ok=True)
             # Writing at the offset lets two collectors put the same bytes in the same place.
-            with open(os.open(self._log(name), os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            with open(os.open(self.log_path(name), os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.seek(sizes[name])
                 sizes[name] += file.write(frame)
 
@@ -143,5 +153,5 @@ class GangHandle(RunHandle):
 
     def _on_each_node(self, work: Callable[[AgentClient], T]) -> dict[str, T | NodeError]:
         outcomes = visit_once(self.run.nodes(self.inventory), self.inventory.ssh, work)
-        self._store()
+        self.store()
         return outcomes

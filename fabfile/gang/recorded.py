@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from ..config.value import Value
+from ..errors import RunBusyError
 from ..inventory.inventory import Project
 from ..inventory.node import Node
 from ..protocol.gang.record import Ending, Report, RunDescription
+from ..protocol.gang.supervisor import DetachedPlan
 from ..runs.folder import RunFolder, is_run, run_name
 from .gang import Gang
 from .process import Process
@@ -28,20 +30,26 @@ def check_new_run(project: Project, name: Value | None) -> None:
 
 
 class GangRun:
-    def __init__(self, project: Project, name: Value | None, kind: str, nodes: Iterable[Node]) -> None:
-        self.folder = RunFolder.create(project, name, kind, processes=[], reports={})
-        self.folder.remember_nodes(nodes)
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
         info = self.folder.info
+        self._restarts = info.get("restarts")
         self.description = RunDescription(
             id=self.folder.id,
             name=self.folder.name,
-            kind=kind,
+            kind=folder.kind,
             created=info["created"],
             nodes=list(info["nodes"]),
         )
         """For the nodes to keep."""
         self._gang: Gang | None = None
-        self._released = False
+        self.is_released = False
+
+    @classmethod
+    def create(cls, project: Project, name: Value | None, kind: str, nodes: Iterable[Node]) -> GangRun:
+        folder = RunFolder.create(project, name, kind, processes=[], reports={})
+        folder.remember_nodes(nodes)
+        return cls(folder)
 
     def track(self, gang: Gang, processes: list[Process]) -> None:
         """Call it before the processes start."""
@@ -49,16 +57,19 @@ class GangRun:
         listed = [ListedProcess(name=p.name, node=p.node, service=p.service) for p in processes]
         self.folder.update(processes=listed)
 
-    def release(self, rendezvous: tuple[str, int] | None = None) -> None:
+    def release(self, plan: DetachedPlan | None = None) -> None:
         assert self._gang
-        self._gang.release(rendezvous)
-        self._released = True
-        self.folder.update(reports=self._reports(None))
+        self._gang.release(plan)
+        if not (plan and self._gang.failure):
+            self.is_released = True
+            self.folder.update(reports=self._reports(None))
 
     @contextlib.contextmanager
     def controlled(self) -> Iterator[None]:
         """Put it around the gang's own `with`. Afterwards the run is finished, unless it was released."""
         with self.folder.controlled(5):
+            if self.folder.info.get("restarts") != self._restarts:
+                raise RunBusyError(f"another controller has just started {self.folder.name} again")
             ending: Ending = "finished"
             try:
                 yield
@@ -69,7 +80,7 @@ class GangRun:
                 failure = self._gang.failure if self._gang else None
                 if failure:
                     ending = _ENDINGS.get(failure.kind, "lost")
-                if not self._released:
+                if not self.is_released:
                     store_reports(self.folder, self._reports(ending))
 
     def _reports(self, ending: Ending | None) -> Reports:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
-from ..protocol.gang.record import Report
+from ..protocol.gang.record import MPI_DAEMONS, Report
 from ..runs.folder import RunFolder
 
 Reports = dict[str, Report]
@@ -30,7 +30,7 @@ def listed_processes(run: RunFolder, reports: Reports) -> list[ListedProcess]:
     return [
         ListedProcess(name=name, node=alias, service=role in ("scheduler", "server"))
         for name, role, alias in sorted(roles, key=lambda each: (each[1], len(each[0]), each[0]))
-        if role not in ("orted", "prted")  # Open MPI's daemons are never listed.
+        if role not in MPI_DAEMONS  # They are never listed.
     ]
 
 

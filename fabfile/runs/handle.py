@@ -75,6 +75,10 @@ class RunHandle:
     def collect(self) -> dict[str, str]:
         return {}
 
+    def poll(self) -> dict[str, str]:
+        """What a caller that waits for the run's end does again and again."""
+        return self.collect()
+
     def stop(self) -> dict[str, str]:
         return {}
 

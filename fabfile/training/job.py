@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
+import time
 from dataclasses import replace
 
 from ..common.processes import GRACE
 from ..config.value import Value
 from ..debug import log
-from ..errors import FleetError, Say
-from ..gang.addresses import Address, describe_unreached, find_addresses
+from ..deploy.sync import Sync
+from ..errors import FleetError, NodeError, Say
+from ..gang.addresses import Address, describe_unreached, find_addresses, tested
 from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.ports import free_port
 from ..gang.process import Process
 from ..gang.recorded import STARTUP_SECONDS, GangRun
-from ..inventory.inventory import Project
+from ..inventory.inventory import Inventory
+from ..inventory.names import fold_names
+from ..protocol.gang.job import CHECKPOINT, OUT, StoredJob, StoreJob
+from ..protocol.gang.record import StopGang, gang_folder
+from ..protocol.gang.supervisor import DetachedPlan, Rendezvous
+from ..runs.folder import RunFolder
+from ..transport.group import failures
 from ..transport.logout import warn_about_logout
 from ..transport.sessions import SessionPool
+from .checkpoint import spread_checkpoint
+from .handle import JobHandle
 from .layout import NodeRoles, plan_processes
 from .mpi import Mpirun
 from .mpi_setup import MpiSetup, set_up_mpi
@@ -56,45 +66,97 @@ class Job:
             )
         self.subnet = self._mpi.subnet if self._mpi else None
         self.plan = plan_processes(self.members)
+        self._first = next(planned.node for planned in self.plan if planned.role == "worker")
+        """The node of rank 0."""
         self._check_reach()
+        if settings.detach:
+            self._check_link()
+        self._max_restarts = settings.max_restarts
+        self._folders: dict[str, dict[str, str]] = {}
         self.run: GangRun | None = None
         self.restarts = 0
 
     def _check_reach(self) -> None:
         """All must reach the chief and rank 0. Whether they contact the rest is up to the program."""
-        contacted = (self._chief, next(planned.node for planned in self.plan if planned.role == "worker"))
+        contacted = (self._chief, self._first)
         for alias, address in self.addresses.items():
             if address.unreached_by and (alias in contacted or self._settings.mpi):
                 raise FleetError(describe_unreached(alias, address))
             if address.unreached_by:
                 self._say(f"warning: {describe_unreached(alias, address)}")
 
-    def execute(self, project: Project, name: Value | None) -> Failure | None:
-        """The job forms a run if it is detached or has a name."""
+    def _check_link(self) -> None:
+        """Detached nodes talk to rank 0's. Its lan_ip was taken on trust so far."""
+        first = self._first
+        if self._sessions.nodes[first].lan_ip and len(self.members) > 1:
+            address = tested(self._sessions, self._sessions.nodes, first, self.addresses[first])
+            if address.unreached_by:
+                raise FleetError(
+                    f"{fold_names(address.unreached_by)} cannot reach {first} at its lan_ip, {address.ip}. Detached, "
+                    "the job could not end or start again as a whole, nor pass on rank 0's checkpoint. Check "
+                    "lan_ip and the firewalls, or leave out --detach."
+                )
+
+    def continue_run(self, folder: RunFolder, restarts: int) -> None:
+        """Call it before `execute`, to start an earlier run again."""
+        self.run, self.restarts = GangRun(folder), restarts
+        self._max_restarts += restarts
+
+    def execute(
+        self, inventory: Inventory, sync: Sync | None, name: Value | None, stored: StoredJob
+    ) -> Failure | None:
+        """The job forms a run if it has a name, or keeps anything on the nodes."""
+        sessions = self._sessions
         if self._settings.detach:
-            warn_about_logout(self._sessions, self._say)
-        if name or self._settings.detach:
-            self.run = GangRun(project, name, "launch", self._sessions.nodes.values())
-        most = self._settings.max_restarts
-        with self.run.controlled() if self.run else contextlib.nullcontext():
-            while True:
-                log.debug("%s: leading attempt %d of the job", self._chief, self.restarts + 1)
-                failure = self._attempt()
-                if failure is None or failure.kind == "cancelled" or self.restarts == most:
-                    return failure
-                self.restarts += 1
-                self._say(f"{failure}\nStarting again: restart {self.restarts} of {most}")
+            warn_about_logout(sessions, self._say)
+        if not self.run and (name or self._settings.needs_run):
+            self.run = GangRun.create(inventory.project, name, "launch", sessions.nodes.values())
+        if not self.run:
+            return self._attempts()
+        folder = self.run.folder
+        with self.run.controlled():
+            folder.update(finished=False, state=None, failure=None, reports={})
+            folder.make_latest()
+            sessions.on_all(lambda agent: agent.call(StoreJob(run=folder.id, job=stored)))
+            for alias, agent in sessions.agents.items():
+                top = gang_folder(agent.workdir, folder.id, alias)
+                self._folders[alias] = {each: f"{top}/{each}" for each in (OUT, CHECKPOINT)}
+            failure = self._attempts()
+            folder.update(failure=failure and failure.as_json())
+        if not self.run.is_released:
+            # A node that was lost is left to `collect`.
+            fetched = sessions.each(JobHandle(folder, inventory, self._say).fetch_out, list(sessions.agents))
+            for alias, reason in failures(fetched).items():
+                self._say(f"warning: {alias}: {reason}. To try again: collect --run {folder.name}")
+        return failure
+
+    def _attempts(self) -> Failure | None:
+        while True:
+            log.debug("%s: leading attempt %d of the job", self._chief, self.restarts + 1)
+            failure = self._prepare_attempt() or self._attempt()
+            if failure is None or failure.kind == "cancelled" or self.restarts == self._max_restarts:
+                return failure
+            self.restarts += 1
+            self._say(f"{failure}\nStarting again: restart {self.restarts} of {self._max_restarts}")
+
+    def _prepare_attempt(self) -> Failure | None:
+        if self.run and self.restarts:
+            folder = self.run.folder
+            folder.update(restarts=self.restarts)
+            try:
+                spread_checkpoint(self._sessions, folder.id, self._first, folder.state)
+            except NodeError as error:
+                return Failure("lost", str(error), time.monotonic())
+        return None
 
     def _attempt(self) -> Failure | None:
         sessions, settings, chief = self._sessions, self._settings, self._chief
-        processes = role_processes(sessions, self.plan, self.addresses, settings, self.restarts)
+        processes = role_processes(
+            sessions, self.plan, self.addresses, settings, self.restarts, self._folders
+        )
         workers = [process for process in processes if not process.service]
         mpi = Mpirun(self._mpi, chief, workers, self.addresses) if self._mpi else None
-        rendezvous = (
-            (self.addresses[chief].ip, free_port(sessions, chief, _RENDEZVOUS_PORT))
-            if settings.detach
-            else None
-        )
+        plan = self._detached_plan() if settings.detach else None
 
         def on_line(process: Process, stream: int, line: str) -> None:
             if not (mpi and mpi.takes(process, line)) and not settings.detach:
@@ -103,6 +165,7 @@ class Job:
         aliases = [member.alias for member in self.members]
         record = self.run.description if self.run else None
         with Gang(sessions, aliases, on_line=on_line, timeout=settings.timeout, record=record) as gang:
+            began = time.monotonic()
             if self.run:
                 self.run.track(gang, [*processes, *([mpi.process] if mpi else [])])
             gang.start(processes)
@@ -111,10 +174,39 @@ class Job:
             workers_done = gang.wait(timeout=STARTUP_SECONDS) if settings.detach else gang.wait()
             if workers_done:
                 gang.wait(processes, timeout=GRACE)  # Servers may be about to end by themselves.
-            elif self.run and rendezvous and not gang.failure:
-                self.run.release(rendezvous)
+            elif plan and not gang.failure:
+                plan["elapsed"] = time.monotonic() - began
+                self._release(gang, plan)
         failure = gang.failure
         if failure and workers_done:
             self._say(f"warning: after all workers had finished, {failure}")
             return None
         return mpi.explain(failure) if mpi and failure else failure
+
+    def _detached_plan(self) -> DetachedPlan:
+        first = self._first
+        ports = {"MASTER_PORT": first, "DMLC_PS_ROOT_PORT": self._chief}
+        if not any(member.servers for member in self.members):
+            del ports["DMLC_PS_ROOT_PORT"]
+        return DetachedPlan(
+            rendezvous=Rendezvous(
+                address=self.addresses[first].ip,
+                port=free_port(self._sessions, first, _RENDEZVOUS_PORT),
+                key=os.urandom(32).hex(),
+                nodes=list(dict.fromkeys([first, *self._sessions.nodes])),
+            ),
+            restarts=self.restarts,
+            max_restarts=self._max_restarts,
+            timeout=self._settings.timeout,
+            elapsed=0,
+            ports={name: alias for name, alias in ports.items() if name not in self._settings.env},
+        )
+
+    def _release(self, gang: Gang, plan: DetachedPlan) -> None:
+        """If any node cannot join, those that have are stopped."""
+        assert self.run
+        self.run.release(plan)
+        if not self.run.is_released:
+            gang.end()
+            run = self.run.folder.id
+            self._sessions.each(lambda agent: agent.call(StopGang(run=run, workdir=agent.workdir)))

@@ -18,11 +18,19 @@ from ..gang.addresses import Address
 from ..gang.failure import Failure
 from ..gang.gang import Gang
 from ..gang.process import Process
+from ..protocol.gang.record import MPI_DAEMONS
 from .mpi_setup import OPEN_MPI_4, MpiSetup
 
 _RANK_SCRIPT = 'eval "script=\\$FABFLEET_RANK_$OMPI_COMM_WORLD_RANK"; . "$script"'
 _BLAME = re.compile(r"MPI_ABORT was invoked on rank (\d+)|process rank (\d+) with PID")
-_OWN_ROLES = ("mpirun", "orted", "prted")
+_OWN_ROLES = ("mpirun", *MPI_DAEMONS)
+_MARKER = "fabfleet-daemon-"
+_PROBE_WARNING = "sh probe returned unhandled shell"
+
+
+def is_for_us(process: Process, line: str) -> bool:
+    """Whether a line in a log was part of how the daemons were started."""
+    return process.role in _OWN_ROLES and (_MARKER in line or _PROBE_WARNING in line)
 
 
 def daemon_script(printed: str) -> str:
@@ -39,7 +47,7 @@ class Mpirun:
     ) -> None:
         self._setup = setup
         self._workers = workers
-        self._marker = "fabfleet-daemon-" + os.urandom(4).hex()
+        self._marker = _MARKER + os.urandom(4).hex()
         self._blamed: int | None = None
         # Nodes that are one machine are one host to MPI.
         hosts = {addresses[chief].machine: "localhost"}
@@ -90,7 +98,7 @@ class Mpirun:
         """Whether a line of output was meant for us, not for the user."""
         if process.role not in _OWN_ROLES or not self._gang:
             return False
-        if "sh probe returned unhandled shell" in line:  # It then writes for sh, as we want.
+        if _PROBE_WARNING in line:  # It then writes for sh, as we want.
             return True
         if self._blamed is None and (blame := _BLAME.search(line)):
             self._blamed = int(blame[1] or blame[2])

@@ -24,7 +24,9 @@ def role_processes(
     addresses: Mapping[str, Address],
     settings: JobSettings,
     restarts: int,
+    folders: Mapping[str, Mapping[str, str]],
 ) -> list[Process]:
+    """`folders` has the paths of `{out}` and `{checkpoint}` by node, if the job forms a run."""
     counts = Counter(planned.node for planned in plan if planned.role == "worker")
     master = next(iter(counts))
     ranks = rank_variables(counts, addresses[master].ip, free_port(sessions, master, MASTER_PORT))
@@ -33,6 +35,8 @@ def role_processes(
     def process(planned: PlannedProcess) -> Process:
         address, is_worker = addresses[planned.node], planned.role == "worker"
         env = {"FABFLEET_RESTART_COUNT": str(restarts)} | (ranks[planned.rank][1] if is_worker else {})
+        own_folders = dict(folders.get(planned.node, {}))
+        env |= {f"FABFLEET_{name.upper()}": path for name, path in own_folders.items()}
         default_env = interface_variables(address)
         if ps_lite:
             env |= ps_lite | {"DMLC_ROLE": planned.role}
@@ -44,7 +48,9 @@ def role_processes(
             planned.role,
             planned.rank,
             settings.commands[planned.role],
-            values=settings.commands[planned.role].values({"role": planned.role, "rank": planned.rank}),
+            values=settings.commands[planned.role].values(
+                {"role": planned.role, "rank": planned.rank, **own_folders}
+            ),
             env=combine(env, settings.env),
             default_env=default_env,
             service=not is_worker,

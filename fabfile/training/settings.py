@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from ..common.environment import combine
 from ..config.placeholders import NODE_NAMES, Command, compile_command
 from ..config.value import Section, Value
-from ..errors import InputError
+from ..protocol.gang.job import CHECKPOINT, OUT
 
-PLACEHOLDERS = NODE_NAMES | {"role", "rank"}
+PLACEHOLDERS = NODE_NAMES | {"role", "rank", OUT, CHECKPOINT}
 _HETU_ROLE = "import hetu; hetu.{0}_init(); hetu.{0}_finish()"
 
 
@@ -23,6 +23,11 @@ class JobSettings:
     detach: bool
     max_restarts: int
     timeout: float | None
+
+    @property
+    def needs_run(self) -> bool:
+        """Whether the job keeps anything on the nodes."""
+        return self.detach or any(command.names & {OUT, CHECKPOINT} for command in self.commands.values())
 
 
 def read_settings(options: Section, command: Command) -> JobSettings:
@@ -39,10 +44,9 @@ def read_settings(options: Section, command: Command) -> JobSettings:
         max_restarts=options.read("max-restarts", Value.integer, 0),
         timeout=options.optional("timeout", Value.seconds),
     )
-    if settings.detach and (settings.max_restarts or settings.timeout):
-        raise InputError("--max-restarts and --timeout need the controller to stay: leave out --detach")
     for role, each in settings.commands.items():
-        each.values({"role": role, "rank": 0})  # A format that does not fit is refused before any login.
+        # A format that does not fit is refused before any login.
+        each.values({"role": role, "rank": 0, OUT: "/", CHECKPOINT: "/"})
     return settings
 
 

@@ -12,7 +12,7 @@ from ..inventory.node import Node
 from ..protocol.request import Reply, Request
 from .agent_client import AgentClient
 from .channel import closing_on_interrupt
-from .group import NodeGroup, failures
+from .group import NodeGroup, failures, successes
 
 T = TypeVar("T")
 
@@ -108,6 +108,13 @@ class SessionPool:
         )
         outcomes: dict[str, T | NodeError] = group._each(lambda connection: visit(connection.node.alias))
         return outcomes
+
+    def on_all(self, work: Callable[[AgentClient], T], aliases: Iterable[str] | None = None) -> dict[str, T]:
+        """As `each`, but a failure is raised."""
+        outcomes = self.each(work, aliases)
+        if errors := failures(outcomes):
+            raise node_failures(errors)
+        return successes(outcomes)
 
     def log_in(self, aliases: Iterable[str] | None = None) -> dict[str, str]:
         """Logs in to those nodes, or all, that have no open login. Returns why it failed, by alias."""

@@ -114,7 +114,6 @@ def test_a_bad_cluster_file_gets_one_clear_message(fleet, text, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--detach", "--max-restarts", 1], "leave out --detach"),
         (["--preset", "heto"], "Did you mean 'hetu'?"),
         (["--env", "X"], "--env: expected NAME=VALUE"),
         (["-i", "no-key"], "--identity: there is no file"),

@@ -39,6 +39,9 @@ class LocalProcesses:
         self._mark = mark
         self._on_event = on_event
         self._on_output = on_output
+        self.specs: dict[int, ProcessSpec] = {}
+        """Of every process that was ever started, by its number."""
+        self.has_failed = False
         self.running: dict[int, ProcessSpec] = {}
         """What the controller said of each process that has not ended, by its number."""
         self.pipes: dict[int, tuple[int, int]] = {}
@@ -57,7 +60,7 @@ class LocalProcesses:
     def start(self, specs: list[ProcessSpec]) -> None:
         for spec in specs:
             number = spec["number"]
-            self.running[number] = spec
+            self.running[number] = self.specs[number] = spec
             try:
                 script = self._start(spec)
             except OSError as error:
@@ -159,6 +162,7 @@ class LocalProcesses:
         self._drain(number)
         self.awaited_ports.pop(number, None)
         if self.running.pop(number, None):
+            self.has_failed |= code != 0
             self._on_event(Exited(exited=number, code=code, at=now))
 
     def end(self, grace: float) -> None:
@@ -173,6 +177,14 @@ class LocalProcesses:
             children.reap()
         self._drain()
         self._pids.clear()
+
+    def reset(self) -> None:
+        """After `end`, makes room for the same processes to start again."""
+        for fd in [*self.pipes, *([] if self.exit_pipe is None else [self.exit_pipe])]:
+            os.close(fd)
+        self.pipes.clear()
+        self.exit_pipe, self.has_failed = None, False
+        remove_tree(self._folder)
 
     def close(self) -> None:
         remove_tree(self._folder)

@@ -157,7 +157,7 @@ def reserve_port(session: Session, start: int) -> int:
 def keep_ports(session: Session) -> None:
     """Reserves the login's ports for as long as this process lives, since a job may bind them much later."""
     if "ports" in session.kept:
-        reservations, of_login = session.kept["ports"]
+        reservations, of_login = session.kept.pop("ports")
         with reservations.locked():
             Reservation(
                 reservations, processes.new_mark(), os.getpid(), "ports", ports=of_login.fields["ports"]

@@ -9,7 +9,7 @@ import re
 import signal
 import stat
 import time
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from ...common import processes
 from ...common.command import expand_home
@@ -17,11 +17,14 @@ from ...common.disk_usage import freeable_bytes
 from ...common.errors import RefusedError
 from ...common.files import list_folder, read_json, remove_tree, safe_name, write_json
 from ...common.process_table import is_certainly_alive
+from ...common.trees import plain_size
 from ...protocol.gang.record import (
     FORMAT,
+    Ending,
     GetReport,
     ListGangs,
     LogStart,
+    Outcome,
     RemoveGang,
     Report,
     RunDescription,
@@ -29,6 +32,9 @@ from ...protocol.gang.record import (
     State,
     StopGang,
     StoredGang,
+    Trouble,
+    all_gangs,
+    gang_folder,
 )
 from ...protocol.gang.supervisor import ProcessSpec
 from ...protocol.request import handles
@@ -42,12 +48,8 @@ _STOP_SECONDS = 30
 _KILL_SECONDS = 10
 
 
-def _all_runs(workdir: str) -> str:
-    return os.path.join(expand_home(workdir), ".fabfleet", "gangs")
-
-
 def _folder(session: Session, run: str, workdir: str) -> str:
-    return os.path.join(_all_runs(workdir), safe_name(run), safe_name(session.alias))
+    return gang_folder(expand_home(workdir), run, session.alias)
 
 
 def _open_log(folder: str, name: str, flags: int) -> BinaryIO:
@@ -68,7 +70,9 @@ class Record:
 
     def __init__(self, session: Session, run: RunDescription) -> None:
         self._folder = _folder(session, run["id"], session.workdir)
+        self.run = run["id"]
         self._names: dict[int, str] = {}
+        self._log_starts: dict[str, int] = {}
         self._state = State(format=FORMAT, keeper=processes.identify(os.getpid()), codes={})
         os.makedirs(self._folder, exist_ok=True)
         write_json(os.path.join(self._folder, _DESCRIPTION), run)
@@ -78,7 +82,20 @@ class Record:
         for spec in specs:
             self._names[spec["number"]] = spec["name"]
             self._state["codes"][spec["name"]] = None
+            log = os.path.join(self._folder, safe_name(spec["name"]) + ".log")
+            self._log_starts[spec["name"]] = plain_size(log) or 0
+        self._state.pop("failed", None)
+        self._state.pop("trouble", None)
         self._save()
+
+    def note_restarts(self, restarts: int) -> None:
+        self._state["restarts"] = restarts
+        self._save()
+
+    def note_trouble(self, kind: Trouble, message: str) -> None:
+        """The first one stays, unless the next kept the job from starting again."""
+        if "trouble" not in self._state or kind == "restart":
+            self._state["trouble"] = kind, message
 
     def log(self, number: int, data: bytes) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
@@ -86,7 +103,10 @@ class Record:
             file.write(data)
 
     def note_exit(self, number: int, code: int) -> None:
-        self._state["codes"][self._names[number]] = code
+        name = self._names[number]
+        self._state["codes"][name] = code
+        if code:
+            self._state.setdefault("failed", {})[name] = time.time(), self._log_starts[name]
         self._save()
 
     def finish(self, stopped: bool) -> None:
@@ -110,20 +130,25 @@ def report(session: Session, run: str, workdir: str) -> Report:
     folder = _folder(session, run, workdir)
     state = _read_state(folder)
     if state and "ending" in state:
-        return Report(codes=state["codes"], ending=state["ending"])
+        return _report(state, state["ending"])
     if state and processes.is_alive(state["keeper"]):
-        return Report(codes=state["codes"], ending=None)
+        return _report(state, None)
     Reservations(session.alias).reap()  # This ends what a killed supervisor left behind.
     state = _read_state(folder)
     if not state:
         return Report(codes={}, ending="absent")
-    return Report(codes=state["codes"], ending=state.get("ending", "lost"))
+    return _report(state, state.get("ending", "lost"))
+
+
+def _report(state: State, ending: Ending | None) -> Report:
+    outcome = {key: value for key, value in state.items() if key in Outcome.__annotations__}
+    return cast(Report, {**outcome, "codes": state["codes"], "ending": ending})
 
 
 @handles(ListGangs)
 def list_gangs(session: Session, known: list[str]) -> list[StoredGang]:
     found = []
-    for name in sorted(list_folder(_all_runs(session.workdir))):
+    for name in sorted(list_folder(all_gangs(session.workdir))):
         run = re.sub("%([0-9a-f]{2})", lambda match: chr(int(match[1], 16)), name)  # This undoes safe_name.
         folder = _folder(session, run, session.workdir)
         # A run that a newer fabfleet started, or that is being removed, must not hide the others.

@@ -14,20 +14,32 @@ import signal
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...common import children, processes
 from ...common.errors import RefusedError, describe
 from ...common.wire import CHUNK, Wire, write_all
 from ...protocol.gang.record import RunDescription
-from ...protocol.gang.supervisor import End, Event, Heartbeat, Order, Release, Stopped, Supervise, pack_output
+from ...protocol.gang.supervisor import (
+    DetachedPlan,
+    End,
+    Event,
+    Heartbeat,
+    Order,
+    Release,
+    Stopped,
+    Supervise,
+    pack_output,
+)
 from ...protocol.request import handles
 from ..reservations import Reservations
 from ..session import Session
 from .local_processes import LocalProcesses
 from .network import keep_ports
-from .peer_monitor import PeerMonitor
 from .record import Record
+
+if TYPE_CHECKING:
+    from .detached_job import DetachedJob
 
 _MAX_UNSENT = 2**20
 """Beyond this, output waits in its pipes, so a slow reader slows the gang instead of filling memory."""
@@ -74,7 +86,7 @@ class GangSupervisor:
         self._session = session
         self._grace = grace
         self._stop_asked = False
-        self._failed = False
+        self._job: DetachedJob | None = None
         self._attached = True
         self._unsent = bytearray()
         self._incoming = session.wire
@@ -88,10 +100,7 @@ class GangSupervisor:
             try:
                 order = self._follow_orders(silence)
                 if "release" in order:
-                    peers = PeerMonitor(order["release"]) if order["release"] else None
-                    keep_ports(self._session)
-                    self._hand_back_channel(to_agent, _RELEASED)
-                    self._run_detached(peers)
+                    self._go_on_alone(order["release"], to_agent)
             finally:
                 self._processes.end(self._grace)
                 if self._record:
@@ -141,22 +150,22 @@ class GangSupervisor:
             os.dup2(nowhere, fd)
         os.write(to_agent, how)
 
-    def _run_detached(self, peers: PeerMonitor | None) -> None:
-        """With `peers`, a failure on any node ends the gang. Otherwise each process runs to its own end."""
-        try:
-            while not self._stop_asked:
-                done = all(spec["service"] for spec in self._processes.running.values())
-                if (self._failed or peers.is_over(done)) if peers else done:
-                    break
-                readable = self._wait(peers.files() if peers else (), 5)
-                if peers:
-                    peers.receive(readable)
-        finally:
-            if peers:
-                peers.close()
-        give_up = time.monotonic() + (self._grace if peers and peers.all_done else 0)
-        while self._processes.running and not self._stop_asked and time.monotonic() < give_up:
-            self._wait((), give_up - time.monotonic())  # Services may be about to end by themselves.
+    def _go_on_alone(self, plan: DetachedPlan | None, to_agent: int) -> None:
+        """With a plan, the nodes act together. Otherwise each process runs to its own end."""
+        local = self._processes
+        if plan and self._record:
+            from .detached_job import DetachedJob
+
+            self._job = DetachedJob(
+                self._session, plan, local, self._record, self._wait, lambda: self._stop_asked, self._grace
+            )
+        keep_ports(self._session)
+        self._hand_back_channel(to_agent, _RELEASED)
+        if self._job:
+            self._job.run()
+            return
+        while not self._stop_asked and not all(spec["service"] for spec in local.running.values()):
+            self._wait((), 5)
 
     def _wait(self, files: Iterable[int], timeout: float) -> set[int]:
         """Waits once, and handles the processes' output and exits. Returns the files that can be read."""
@@ -187,15 +196,15 @@ class GangSupervisor:
         self._stop_asked = True
 
     def _on_event(self, event: Event) -> None:
-        if "exited" in event:
-            self._failed |= event["code"] != 0
-            if self._record:
-                self._record.note_exit(event["exited"], event["code"])
+        if "exited" in event and self._record:
+            self._record.note_exit(event["exited"], event["code"])
         if self._attached:
             self._outgoing.send(event)
 
     def _on_output(self, number: int, stream: int, data: bytes) -> None:
         if self._record:
             self._record.log(number, data)
+        if self._job:
+            self._job.on_output(number, data)
         if self._attached:
             self._outgoing.send_bytes(pack_output(number, stream, data))

@@ -5,14 +5,28 @@ A request's `run` is the run's id, and its `workdir` is the one that the node ha
 
 from __future__ import annotations
 
+import os
 from typing import Any, Literal, TypedDict, Union
 
+from ...common.files import safe_name
 from ..request import Request, StreamingRequest
 
 FORMAT = 1
+MPI_DAEMONS = ("orted", "prted")
+"""The roles of Open MPI's daemons."""
 
 Ending = Literal["finished", "stopped", "lost", "absent"]
 """`lost` means that the supervisor was killed, and `absent` that the node has no record of the run."""
+Trouble = Literal["timeout", "link", "restart"]
+
+
+def all_gangs(workdir: str) -> str:
+    return os.path.join(workdir, ".fabfleet", "gangs")
+
+
+def gang_folder(workdir: str, run: str, alias: str) -> str:
+    """Each node has its own, even where several share a workdir."""
+    return os.path.join(all_gangs(workdir), safe_name(run), safe_name(alias))
 
 
 class RunDescription(TypedDict):
@@ -25,7 +39,17 @@ class RunDescription(TypedDict):
     nodes: list[str]
 
 
-class _RunningState(TypedDict):
+class Outcome(TypedDict, total=False):
+    """How the latest attempt went, beyond its exit statuses. The first release kept none of it."""
+
+    restarts: int
+    failed: dict[str, tuple[float, int]]
+    """For each process that failed: when, and where in its log the attempt begins."""
+    trouble: tuple[Trouble, str]
+    """What else ended a detached job, and a sentence about it."""
+
+
+class _RunningState(Outcome):
     format: int
     keeper: list[Any]
     """The identity of the supervisor's process."""
@@ -38,7 +62,7 @@ class State(_RunningState, total=False):
     ending: Ending
 
 
-class Report(TypedDict):
+class Report(Outcome):
     codes: dict[str, int | None]
     """Exit statuses by process. A process that still runs, or that the gang ended, has None."""
     ending: Ending | None

@@ -28,13 +28,28 @@ class ProcessSpec(TypedDict):
 
 
 class Rendezvous(TypedDict):
-    """Where the supervisors of a released gang connect to each other."""
+    """Where the supervisors of a released job connect to each other."""
 
     address: str
     port: int
-    token: str
-    peers: int | None
-    """For the first node, which listens, the number of other nodes. None for those."""
+    key: str
+    """In hex. It signs their messages."""
+    nodes: list[str]
+    """The first one has rank 0, and listens."""
+
+
+class DetachedPlan(TypedDict):
+    """What the nodes of a released job do by themselves."""
+
+    rendezvous: Rendezvous
+    restarts: int
+    max_restarts: int
+    """The job starts again while `restarts` is below this."""
+    timeout: float | None
+    elapsed: float
+    """How much of the timeout the present attempt has used."""
+    ports: dict[str, str]
+    """The variables that get a new port for each attempt, with the node that finds it."""
 
 
 @final
@@ -49,8 +64,8 @@ class Start(TypedDict):
 
 @final
 class Release(TypedDict):
-    release: Rendezvous | None
-    """With a rendezvous the nodes still end together. Without one, each process runs to its own end."""
+    release: DetachedPlan | None
+    """With a plan the nodes still end together. Without one, each process runs to its own end."""
 
 
 @final

@@ -1,0 +1,136 @@
+"""Starts a launched job, starts it again, and watches it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.value import Value
+from ..deploy.sync import Sync, preparing
+from ..errors import InputError
+from ..gang.failure import Failure
+from ..protocol.gang.job import GetJob, StoredJob
+from ..reports.training import layout_table
+from ..runs.folder import RunFolder
+from ..training.handle import JobHandle
+from ..training.job import Job
+from ..training.layout import NodeRoles, PlannedProcess
+from ..training.settings import PLACEHOLDERS, JobSettings, read_settings
+from ..training.watch import failure_of, restarts_of, watch_job
+from ..transport.agent_client import AgentClient
+from ..transport.group import failures, successes
+from ..transport.sessions import SessionPool, node_failures, visit_once
+from .base import Scope
+from .options import Options, Words
+from .output import OnOutput, as_on_line
+from .run_status import RunStatus, status_of
+
+_SWITCHES = ("mpi", "snapshot", "wait")
+_TEXTS = ("cmd", "server-cmd", "scheduler-cmd", "preset", "env", "max-restarts", "timeout")
+
+
+@dataclass(frozen=True)
+class StartedJob:
+    folder: RunFolder | None
+    processes: list[PlannedProcess]
+    layout: str
+    restarts: int
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class WatchedJob:
+    status: RunStatus
+    restarts: int
+    failure: Failure | None
+
+
+def start_job(
+    scope: Scope,
+    members: list[NodeRoles],
+    options: Options,
+    settings: JobSettings,
+    on_layout: Callable[[str], None] | None,
+    on_output: OnOutput | None,
+    earlier: JobHandle | None = None,
+) -> StartedJob:
+    """`earlier` is the run to start again."""
+    inventory = scope.inventory
+    sync = None if inventory.is_empty or "no-sync" in options else Sync(inventory, scope.say)
+    with SessionPool([member.node for member in members], inventory.ssh, preparing(sync)) as sessions:
+        job = Job(sessions, members, settings, scope.say, as_on_line(on_output))
+        layout = layout_table(job.members, job.plan, job.addresses)
+        layout += f"\nMPI uses {job.subnet}" if job.subnet else ""
+        if on_layout:
+            on_layout(layout)
+        if earlier:
+            job.continue_run(earlier.run, restarts_of(earlier) + 1)
+        failure = job.execute(inventory, sync, options.get("run"), _stored(scope, options, job))
+    return StartedJob(job.run.folder if job.run else None, job.plan, layout, job.restarts, failure)
+
+
+def _stored(scope: Scope, options: Options, job: Job) -> StoredJob:
+    def plain(value: Value) -> str | list[str]:
+        return [item.text() for item in value.items()] if isinstance(value.data, list) else value.text()
+
+    arguments: dict[str, Any] = {key: plain(options[key]) for key in _TEXTS if key in options}
+    arguments |= {key: True for key in _SWITCHES if key in options}
+    return StoredJob(
+        arguments=arguments | ({"cmd": options.words} if options.words else {}),
+        is_literal=bool(options.words),
+        pass_env=[],
+        members=[(member.alias, member.servers, member.workers or 0) for member in job.members],
+    )
+
+
+def resume_job(
+    scope: Scope,
+    folder: RunFolder,
+    given: Options,
+    on_layout: Callable[[str], None] | None,
+    on_output: OnOutput | None,
+) -> StartedJob:
+    """With the flags and the layout that it had, and today's code."""
+    for flag in sorted(given.keys() - {"detach", "no-sync"}):
+        raise InputError(f"{folder.name} is a launch run, and --{flag} is for sweeps")
+    if scope.names_nodes or scope.choice.get("exclude"):
+        raise InputError("a launch starts again on the nodes that it had: leave out --nodes and --exclude")
+    handle = JobHandle(folder, scope.inventory, scope.say)
+    stored = _read_job(handle)
+    arguments: dict[str, Any] = stored["arguments"] | dict.fromkeys(given, True)
+    if stored["is_literal"]:
+        arguments["cmd"] = Words(arguments["cmd"])
+    options = Options("resume", **arguments)
+    settings = read_settings(options, options.command(PLACEHOLDERS, scope.say))
+    nodes = {node.alias: node for node in folder.nodes(scope.inventory)}
+    members = [NodeRoles(nodes[alias], servers, workers) for alias, servers, workers in stored["members"]]
+    return start_job(scope, members, options, settings, on_layout, on_output, handle)
+
+
+def _read_job(handle: JobHandle) -> StoredJob:
+    """Also makes sure that nothing of the job still runs."""
+    run = handle.run
+
+    def ask(agent: AgentClient) -> StoredJob | None:
+        handle.probe(agent)
+        return agent.call(GetJob(run=run.id))
+
+    answers = visit_once(run.nodes(handle.inventory), handle.inventory.ssh, ask)
+    if errors := failures(answers):
+        raise node_failures(errors)
+    handle.store()
+    if run.has_controller or handle.is_running:
+        raise InputError(f"{run.name} still runs. Attach to it with watch, or stop it first.")
+    if stored := next(filter(None, successes(answers).values()), None):
+        return stored
+    raise InputError(
+        f"the nodes do not keep the flags of {run.name}, since it was cleaned or an older fabfleet started it. "
+        "Use launch."
+    )
+
+
+def watch(scope: Scope, folder: RunFolder, on_output: OnOutput | None) -> WatchedJob:
+    handle = JobHandle(folder, scope.inventory, scope.say)
+    errors = watch_job(handle, as_on_line(on_output))
+    return WatchedJob(status_of(handle, errors), restarts_of(handle), failure_of(handle))

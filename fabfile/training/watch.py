@@ -1,0 +1,140 @@
+"""`watch` for a launched job: shows its output until it ends, and says why it failed."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+
+from ..common.files import read_chunks
+from ..config.placeholders import literal_command
+from ..gang.failure import Failure, exit_failure, first_cause
+from ..gang.gang import OnLine
+from ..gang.process import LAST_LINES, STDOUT, Process, Progress
+from ..gang.states import listed_processes
+from ..transport.group import failures
+from ..transport.sessions import SessionPool
+from .handle import JobHandle
+from .mpi import is_for_us
+
+_PAUSE = 0.5
+_TAIL_BYTES = 2**16
+
+
+def restarts_of(handle: JobHandle) -> int:
+    """The controller counts them while it is attached, and the nodes afterwards."""
+    counts = [report.get("restarts", 0) for report in handle.reports.values()]
+    return int(max([handle.run.info.get("restarts", 0), *counts]))
+
+
+def watch_job(handle: JobHandle, on_line: OnLine) -> dict[str, str]:
+    """Begins with the last lines of each log. Returns the failures of nodes, by alias."""
+    run, logs = handle.run, _Logs(handle, on_line)
+    restarts: int | None = None
+    warned: set[str] = set()
+    with SessionPool(run.nodes(handle.inventory), handle.inventory.ssh) as sessions:
+        while True:
+            was_finished = run.finished
+            errors = failures(sessions.each(handle.collect_from))
+            run.reload()
+            is_controlled = not run.finished and run.has_controller
+            if run.finished and not was_finished and not errors:
+                continue  # Its own controller has ended it, perhaps after the logs were fetched.
+            handle.store()
+            logs.show_new()
+            if restarts not in (None, now := restarts_of(handle)):
+                handle.say(f"The job has started again: restart {now}")
+            restarts = now
+            # A job ends as a whole, so one node's word is enough if the rest do not answer.
+            endings = [report["ending"] for alias, report in handle.reports.items() if alias not in errors]
+            if run.finished or (endings and all(endings) and not is_controlled):
+                logs.flush()
+                return errors
+            for alias in sorted(errors.keys() - warned):
+                handle.say(f"{alias}: {errors[alias]}. Trying again.")
+            warned = set(errors)
+            time.sleep(_PAUSE)
+
+
+def failure_of(handle: JobHandle) -> Failure | None:
+    """Of a job that has ended, and whose logs have been fetched."""
+    run, reports = handle.run, handle.reports
+    if run.info.get("state") == "finished":
+        return None
+    if stored := run.info.get("failure"):
+        process = stored["role"] and _process(stored["node"], stored["role"], stored["rank"])
+        details = stored["node"], process, stored["exit_code"], tuple(stored["last_lines"])
+        return Failure(stored["kind"], stored["message"], 0, *details)
+    if any(report["ending"] == "stopped" for report in reports.values()):
+        return Failure("cancelled", "it was stopped", 0)
+    troubles = {
+        report["trouble"][0]: report["trouble"][1] for report in reports.values() if "trouble" in report
+    }
+    if "restart" in troubles:
+        return Failure("lost", troubles["restart"], 0)
+    if "timeout" in troubles:
+        return Failure("timeout", troubles["timeout"], 0)
+    exits = first_cause(_exits(handle))
+    if exits and not exits.blames_a_peer:
+        return exits
+    for alias, report in reports.items():
+        if report["ending"] in ("lost", "absent"):
+            return Failure("lost", f"{alias}: its supervisor was killed, or the node restarted", 0, alias)
+    if silent := [alias for alias in run.info["nodes"] if not reports.get(alias, {"ending": None})["ending"]]:
+        return Failure("lost", f"{silent[0]} does not answer", 0, silent[0])
+    return exits or Failure(
+        "lost", troubles.get("link", "the controller that it was attached to was lost"), 0
+    )
+
+
+def _exits(handle: JobHandle) -> Iterator[Failure]:
+    for process in _processes(handle):
+        report = handle.reports.get(process.node)
+        if report and (code := report["codes"].get(process.name)):
+            progress, path = Progress(process), handle.log_path(process.name)
+            progress.exit_code = code
+            progress.exited_at, begins = report.get("failed", {}).get(process.name, (0, 0))
+            if path.exists():
+                start = max(begins, os.path.getsize(path) - _TAIL_BYTES)
+                for data in (b"".join(read_chunks(str(path), start)), b""):
+                    progress.take(STDOUT, data)
+            yield exit_failure(progress)
+
+
+def _processes(handle: JobHandle) -> Iterator[Process]:
+    for listed in listed_processes(handle.run, handle.reports):
+        role, _, rank = listed["name"].partition("-")
+        yield _process(listed["node"], role, int(rank) if rank else None)
+
+
+def _process(node: str, role: str, rank: int | None) -> Process:
+    return Process(node, role, rank, literal_command([]))
+
+
+class _Logs:
+    def __init__(self, handle: JobHandle, on_line: OnLine) -> None:
+        self._handle, self._on_line = handle, on_line
+        self._progress: dict[str, Progress] = {}
+        self._shown: dict[str, int] = {}
+        self._is_first = True
+
+    def show_new(self) -> None:
+        for process in _processes(self._handle):
+            path = self._handle.log_path(process.name)
+            if not path.exists():
+                continue
+            progress = self._progress.setdefault(process.name, Progress(process))
+            tail = max(0, os.path.getsize(path) - _TAIL_BYTES) if self._is_first else 0
+            for data in read_chunks(str(path), self._shown.setdefault(process.name, tail)):
+                self._shown[process.name] += len(data)
+                self._show(process, progress.take(STDOUT, data)[-LAST_LINES if self._is_first else 0 :])
+        self._is_first = False
+
+    def flush(self) -> None:
+        for progress in self._progress.values():
+            self._show(progress.process, progress.take(STDOUT, b""))
+
+    def _show(self, process: Process, lines: list[str]) -> None:
+        for line in lines:
+            if not is_for_us(process, line):
+                self._on_line(process, STDOUT, line)

@@ -1,0 +1,169 @@
+"""Jobs that are left alone: restarts, checkpoints, timeouts, `watch` and `resume`."""
+
+import json
+import os
+import re
+import signal
+
+from test_launch import MPI_SUM, awkward_nodes, client, cluster, mpi_env  # noqa: F401 (a fixture)
+
+from support.waiting import wait_until
+
+TRAIN = """
+import os, sys, time
+from pathlib import Path
+import torch, torch.distributed as dist
+
+out, checkpoint, pause_at, pids = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
+dist.init_process_group("gloo")
+rank, saved = dist.get_rank(), checkpoint / "state.pt"
+
+
+def train(first, last, resume):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    if resume and saved.exists():
+        state = torch.load(saved)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        first = state["step"]
+    print("from step", first)
+    shared = torch.nn.parallel.DistributedDataParallel(model)
+    for step in range(first, last):
+        if resume and step == pause_at and os.environ["FABFLEET_RESTART_COUNT"] == "0":
+            (pids / f"pid{rank}").write_text(str(os.getpid()))
+            time.sleep(600 * rank)
+        x = torch.randn(16, 4, generator=torch.Generator().manual_seed(2 * step + rank))
+        optimizer.zero_grad()
+        (shared(x) - x.sum(1, keepdim=True)).square().mean().backward()
+        optimizer.step()
+        if resume and rank == 0 and step % 5 == 4:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}
+            torch.save(state, checkpoint / "draft")
+            os.replace(checkpoint / "draft", saved)
+    return repr([each.tolist() for each in model.parameters()])
+
+
+(out / "weights").write_text(train(0, 20, resume=True))
+# The undisturbed run is made here too, which saves starting torch a third time.
+(out / "undisturbed").write_text(train(0, 20, resume=False))
+dist.destroy_process_group()
+"""
+
+
+def test_detached_ddp_survives_a_killed_rank_with_the_weights_of_an_undisturbed_run(lan, tmp_path):
+    for alias in "ab":
+        lan.add_node(alias, python=client("torch"))
+    lan.write("train.py", TRAIN)
+    command = f"exec {{python}} train.py {{out}} {{checkpoint}} 12 '{tmp_path}'"
+    lan.run("launch", "--detach", "--max-restarts", 1, "--run", "ddp", "--cmd", command)
+    lan.close_masters()
+    pids = [tmp_path / "pid0", tmp_path / "pid1"]
+    wait_until(lambda: all(each.exists() and each.read_text() for each in pids))
+    os.kill(int(pids[1].read_text()), signal.SIGKILL)
+    lan.assert_no_processes(120)
+    done = lan.run("watch", "--json")
+    assert (done.json["state"], done.json["restarts"], done.json["failure"]) == ("finished", 1, None)
+    assert "[a worker 0] from step 10" in done.stderr
+    assert "[b worker 1] from step 10" in done.stderr
+    weights = [path.read_text() for path in (lan.root / "results/ddp/out").glob("*/*")]
+    assert len(weights) == 4
+    assert len(set(weights)) == 1
+
+
+STEPS = """
+n=$FABFLEET_RESTART_COUNT; cd "$FABFLEET_CHECKPOINT"
+echo "attempt $n port $MASTER_PORT $WORD:" * $(cat latest 2>/dev/null)
+touch "$FABFLEET_OUT/$RANK-$n" "$1/looked$RANK-$n"
+if [ $RANK = 1 ]; then
+  touch shard
+  until [ -e "$1/saved$n" ]; do sleep 0.02; done
+  [ $n = 4 ] && exit
+  until [ -e "$1/go" ]; do sleep 0.02; done
+  echo oops $n; exit 3
+fi
+rm -f step* latest; echo s$n > step$n; ln -s "$PWD/step$n" latest; touch "$1/saved$n"
+[ $n = 4 ] || sleep 600
+"""
+
+
+def test_rank_0s_checkpoint_reaches_every_node_before_each_kind_of_restart(lan, tmp_path):
+    lan.add_nodes(a=1, b=1, c=1)
+    name = cluster(
+        lan,
+        {"host": "c", "servers": 1, "chief": True},
+        {"host": "a", "workers": 1},
+        {"host": "b", "workers": 1},
+    )
+    lan.write("steps.sh", STEPS)
+    roles = ["--server-cmd", "sleep 600", "--scheduler-cmd", "sleep 600"]
+    flags = ["-c", name, "--run", "job", "--max-restarts", 1, "--env", "WORD=hush{rank}", *roles]
+    lan.run("launch", "--detach", *flags, "--", "sh", "steps.sh", tmp_path)
+    assert "job still runs" in lan.run("resume", expect=2).stderr
+    watching = lan.start("watch")
+    watching.wait_for_text("[b worker 1] attempt 0")
+    (tmp_path / "go").touch()
+    failed = watching.finish(1)
+    assert re.search(
+        r"worker 1 on b ended with status 3. Its last lines:\n +attempt 1 .*\n +oops 1\n$", failed.stderr
+    )
+    assert "the checkpoint that resume would go on from" in lan.run("clean", expect=1).stderr
+    attached = lan.run("resume", expect=1)
+    assert "Starting again: restart 3 of 3" in attached.stderr
+    assert "oops 3" in lan.run("watch", "--json", expect=1).json["failure"]["last_lines"]
+    lan.write("cluster.yml", "The job no longer needs this file.")
+    lan.run("resume", "--detach")
+    assert lan.run("watch", "--json").json["restarts"] == 4
+    log = lan.run("logs", "--cell", "1").stdout
+    seen = re.findall(r"attempt (\d) port (\d+) hush\{rank\}: (.*)", log)
+    assert [files for _, _, files in seen] == ["*", *(f"latest shard step{n} s{n}" for n in range(4))]
+    assert seen[0][1] != seen[1][1]
+    out = lan.root / "results/job/out"
+    assert sorted(str(path.relative_to(out)) for path in out.glob("*/*")) == [
+        f"{alias}/{rank}-{n}" for rank, alias in enumerate("ab") for n in range(5)
+    ]
+    stored = (lan.root / "results/job/state/run.json").read_text()
+    assert json.loads(stored)["state"] == "finished"
+    assert "hush" not in re.sub("attempt.*?:", "", stored)
+    lan.run("clean")
+    assert "Use launch" in lan.run("resume", expect=2).stderr
+
+
+def test_a_detached_job_times_out_and_can_be_collected_and_stopped(fleet):
+    fleet.add_nodes(a=1, b=1)
+    work = "echo $FABFLEET_RESTART_COUNT >> {out}/attempts; [ {rank} = 0 ] || sleep 600"
+    fleet.run("launch", "--detach", "--timeout", "1s", "--max-restarts", 1, "--cmd", work)
+    assert "because it timed out after 1 s" in fleet.run("watch", expect=1).stderr
+    assert (fleet.root / "results/latest/out/b/attempts").read_text() == "0\n1\n"
+
+    fleet.run("launch", "--detach", "--max-restarts", 5, "--cmd", f"{work}; echo up; sleep 600")
+    watching = fleet.start("watch")
+    watching.wait_for_text("[a worker 0] up")
+    watching.interrupt()
+    assert "goes on" in watching.finish(130).stderr
+    assert fleet.run("collect", "--json").json["running"] == 2
+    assert (fleet.root / "results/latest/out/a/attempts").read_text() == "0\n"
+    assert fleet.run("stop", "--json").json["state"] == "stopped"
+    assert (fleet.root / "results/latest/out/b/attempts").read_text() == "0\n"
+
+
+def test_nodes_that_cannot_reach_each_other_are_named_before_a_detached_job_starts(lan, tmp_path):
+    lan.add_node("a", lan_ip="127.0.0.9")
+    lan.add_node("b")
+    done = lan.run("launch", "--detach", "--cmd", f"touch '{tmp_path}/ran'", expect=1)
+    assert "b cannot reach a at its lan_ip, 127.0.0.9. Detached" in done.stderr
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_detached_mpi_job_starts_again(lan, tmp_path, mpi_env):  # noqa: F811
+    lan.configure(project={"env": mpi_env})
+    awkward_nodes(lan, client("mpi4py"))
+    lan.write("sum.py", MPI_SUM)
+    crash = f"until [ -e '{tmp_path}/go' ]; do sleep 0.1; done; [ {{rank}} = 2 ] && exit 3; sleep 600"
+    script = f"[ $FABFLEET_RESTART_COUNT = 1 ] && exec {{python}} sum.py; {crash}"
+    lan.run("launch", "--mpi", "--detach", "--max-restarts", 1, "--cmd", script)
+    (tmp_path / "go").touch()
+    done = lan.run("watch")
+    assert sorted(re.findall(r"worker (\d)\] 111", done.stdout)) == ["0", "1", "2"]
+    assert "fabfleet-daemon" not in done.text
