@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from support import processes
 from support.fleet import Fleet
+from support.launch import mpi_env  # noqa: F401 (a fixture)
 from support.slurm import start_slurm  # noqa: F401 (a fixture)
 from support.sweeps import Trace
 from support.tmux import Terminal

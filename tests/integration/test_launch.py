@@ -2,35 +2,17 @@
 
 import json
 import re
-import sys
 
 import pytest
 
-from support.fleet import REPOSITORY
+from support.launch import MPI_SUM, OPEN_MPI_5, awkward_nodes, client, cluster
 from support.logind import WARNING, kill_at_logout
-from support.waiting import lacking, need, wait_until
+from support.waiting import need, wait_until
 
-CLIENTS = REPOSITORY / ".venv-clients"
-OPEN_MPI_5 = (CLIENTS / "openmpi5").resolve()
 SHOW_ENV = (
     "import json, os, sys; "
     "print(json.dumps({k: v for k, v in os.environ.items() if k.startswith(tuple(sys.argv[1:]))}))"
 )
-
-
-def client(name):
-    return str(CLIENTS / "bin/python") if (CLIENTS / f"installed-{name}").exists() else lacking(name)
-
-
-@pytest.fixture(params=[4, 5], ids=["openmpi4", "openmpi5"])
-def mpi_env(request):
-    """The `env` that makes a node use that version of Open MPI. mpi4py goes by the library that it finds."""
-    if request.param == 4:
-        need("mpirun")
-        return {}
-    if not (OPEN_MPI_5 / "bin/mpirun").exists():
-        lacking("Open MPI 5")
-    return {"PATH": f"{OPEN_MPI_5}/bin:$PATH", "LD_LIBRARY_PATH": f"{OPEN_MPI_5}/lib:$LD_LIBRARY_PATH"}
 
 
 def add_interface(lan, alias, name, address):
@@ -40,23 +22,9 @@ def add_interface(lan, alias, name, address):
     )
 
 
-def awkward_nodes(lan, python=sys.executable):
-    """Each has another name for its interface, and a docker0 that is listed before it."""
-    for alias, interface, slots in (("node1", "enp3s0", 2), ("node2", "wlan7", 1)):
-        lan.add_node(alias, interface=interface, slots=slots, python=python)
-        lan.network.hosts[alias].sh(
-            "ip link add docker0 index 500 type bridge; ip addr add 172.17.0.1/16 dev docker0;"
-            "ip link set docker0 up"
-        )
-
-
 def said(done):
     """Each tagged line of stdout, by its tag."""
     return dict(re.findall(r"^\[(\S+ \S+ \d+)\] (.*)$", done.stdout, re.M))
-
-
-def cluster(lan, *nodes):
-    return lan.write("cluster.yml", {"nodes": list(nodes)}).name
 
 
 def test_torch_sums_across_nodes(lan):
@@ -74,13 +42,6 @@ def test_torch_sums_across_nodes(lan):
     assert said(done) == {"node1 worker 0": "111", "node1 worker 1": "111", "node2 worker 2": "111"}
     assert re.search(r"node1 +10.77.1.2 +enp3s0 +0 +2 +0-1 +chief\nnode2 +10.77.1.3 +wlan7", done.stdout)
     assert done.stdout.index("wlan7") < done.stdout.index("[node")
-
-
-MPI_SUM = (
-    "import os, socket, sys; from mpi4py.MPI import COMM_WORLD as world\n"
-    "print(world.allreduce(10 ** world.rank), world.rank, os.environ['RANK'], socket.gethostname(),"
-    " os.environ['GLOO_SOCKET_IFNAME'], os.path.exists('hosts.yaml'), sys.argv[1:])"
-)
 
 
 def test_mpi4py_sums_across_nodes_that_have_no_keys_for_each_other(lan, mpi_env):

@@ -5,8 +5,7 @@ import os
 import re
 import signal
 
-from test_launch import MPI_SUM, awkward_nodes, client, cluster, mpi_env  # noqa: F401 (a fixture)
-
+from support.launch import MPI_SUM, awkward_nodes, client, cluster
 from support.waiting import wait_until
 
 TRAIN = """
@@ -16,38 +15,30 @@ import torch, torch.distributed as dist
 
 out, checkpoint, pause_at, pids = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
 dist.init_process_group("gloo")
-rank, saved = dist.get_rank(), checkpoint / "state.pt"
-
-
-def train(first, last, resume):
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    if resume and saved.exists():
-        state = torch.load(saved)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        first = state["step"]
-    print("from step", first)
-    shared = torch.nn.parallel.DistributedDataParallel(model)
-    for step in range(first, last):
-        if resume and step == pause_at and os.environ["FABFLEET_RESTART_COUNT"] == "0":
-            (pids / f"pid{rank}").write_text(str(os.getpid()))
-            time.sleep(600 * rank)
-        x = torch.randn(16, 4, generator=torch.Generator().manual_seed(2 * step + rank))
-        optimizer.zero_grad()
-        (shared(x) - x.sum(1, keepdim=True)).square().mean().backward()
-        optimizer.step()
-        if resume and rank == 0 and step % 5 == 4:
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}
-            torch.save(state, checkpoint / "draft")
-            os.replace(checkpoint / "draft", saved)
-    return repr([each.tolist() for each in model.parameters()])
-
-
-(out / "weights").write_text(train(0, 20, resume=True))
-# The undisturbed run is made here too, which saves starting torch a third time.
-(out / "undisturbed").write_text(train(0, 20, resume=False))
+rank, saved, first = dist.get_rank(), checkpoint / "state.pt", 0
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+if saved.exists():
+    state = torch.load(saved)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    first = state["step"]
+print("from step", first)
+shared = torch.nn.parallel.DistributedDataParallel(model)
+for step in range(first, 20):
+    if step == pause_at and not first:
+        (pids / f"pid{rank}").write_text(str(os.getpid()))
+        time.sleep(600 * rank)
+    x = torch.randn(16, 4, generator=torch.Generator().manual_seed(2 * step + rank))
+    optimizer.zero_grad()
+    (shared(x) - x.sum(1, keepdim=True)).square().mean().backward()
+    optimizer.step()
+    if rank == 0 and step % 5 == 4:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step + 1}
+        torch.save(state, checkpoint / "draft")
+        os.replace(checkpoint / "draft", saved)
+(out / "weights").write_text(repr([each.tolist() for each in model.parameters()]))
 dist.destroy_process_group()
 """
 
@@ -67,8 +58,12 @@ def test_detached_ddp_survives_a_killed_rank_with_the_weights_of_an_undisturbed_
     assert (done.json["state"], done.json["restarts"], done.json["failure"]) == ("finished", 1, None)
     assert "[a worker 0] from step 10" in done.stderr
     assert "[b worker 1] from step 10" in done.stderr
-    weights = [path.read_text() for path in (lan.root / "results/ddp/out").glob("*/*")]
-    assert len(weights) == 4
+    lan.run("launch", "--run", "undisturbed", "--cmd", command.replace(" 12 ", " 99 "))
+    weights = [
+        (lan.root / f"results/{run}/out/{alias}/weights").read_text()
+        for run in ("ddp", "undisturbed")
+        for alias in "ab"
+    ]
     assert len(set(weights)) == 1
 
 
@@ -156,7 +151,7 @@ def test_nodes_that_cannot_reach_each_other_are_named_before_a_detached_job_star
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_detached_mpi_job_starts_again(lan, tmp_path, mpi_env):  # noqa: F811
+def test_a_detached_mpi_job_starts_again(lan, tmp_path, mpi_env):
     lan.configure(project={"env": mpi_env})
     awkward_nodes(lan, client("mpi4py"))
     lan.write("sum.py", MPI_SUM)
