@@ -26,6 +26,10 @@ def serve(node: NodeSettings) -> None:
         heartbeat = Heartbeat(node["timeout"])
         wire = heartbeat.wire
         session = Session(wire, node)
+        if session.environment_place:
+            from .deploy.environment_store import resume_current
+
+            resume_current(session)
         wire.send(_hello(session))
         heartbeat.is_expected = True  # the first request may be on its way
         _settle_in(session)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import select
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..common.command import expand_home
-from ..common.environment import LIBRARY_PATH, extends, resolve
+from ..common.environment import LIBRARY_PATH, combine, extends, resolve
 from ..common.wire import Wire
 from ..protocol.hello import NodeSettings, Sharing
+
+if TYPE_CHECKING:
+    from ..protocol.deploy.environment import Activation
 
 
 class Session:
@@ -39,6 +42,24 @@ class Session:
         )
         self.kept: dict[str, Any] = {}
         """What an operation keeps between requests."""
+        self.environment_place = node.get("environment_place", "")
+        self.activation: Activation | None = None
+        """The build of `project.environment` that `python` and `env` point into."""
+        self.activation_env: dict[str, str] = {}
+        self._outside = self.python, self.unresolved_env, self.env
+
+    def activate(self, activation: Activation | None, code: str | None = None) -> None:
+        """Installable projects are imported from `code`, or else from the workdir."""
+        from ..protocol.deploy.environment import CODE_VARIABLE
+
+        self.python, self.unresolved_env, self.env = self._outside
+        self.activation, self.activation_env = activation, {}
+        if activation:
+            layer = {name: text for name, text in activation["variables"].items() if name not in self.env}
+            layer.update({"PATH": f"{activation['folder']}/bin:$PATH", CODE_VARIABLE: code or self.workdir})
+            self.python, self.activation_env = activation["python"] or self.python, layer
+            self.unresolved_env = combine(self.unresolved_env, layer)
+            self.env = {**self.env, **resolve(layer, self.environment)}
 
     @property
     def environment(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..errors import InputError
 from .base import ClusterBase, public
 from .options import Options, PathLike
 
@@ -30,8 +31,11 @@ class Copied:
 
 class FileMethods(ClusterBase):
     @public
-    def sync(self, *, force: bool = False) -> Synced:
-        """Mirrors the project to the nodes, and runs `project.setup` where it is due, or with `force` everywhere."""
+    def sync(self, *, force: bool = False, upgrade: bool = False) -> Synced:
+        """Mirrors the project to the nodes, and runs `project.setup` where it is due, or with `force` everywhere.
+
+        It builds `project.environment` first. With `upgrade` that is resolved afresh, to the newest versions.
+        """
         from ..deploy.sync import Sync, SyncReport
         from ..transport.group import failures, successes
         from ..transport.sessions import visit_once
@@ -39,7 +43,10 @@ class FileMethods(ClusterBase):
         scope, nodes = self._scope, self._scope.nodes
         if scope.inventory.project.setup:
             scope.passing()
+        if upgrade and not scope.inventory.project.environment:
+            raise InputError("--upgrade is for project.environment, which is not set")
         job = Sync(scope.inventory, scope.say, force=force, say_left_out=False)
+        job.environment(nodes, upgrade=upgrade)
         outcomes = visit_once(nodes, scope.inventory.ssh, job.apply)
         reports = {alias: SyncReport() for alias in outcomes} | successes(outcomes)
         return Synced(reports, failures(outcomes), job.tree.left_out)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import Say
+from ..errors import InputError, Say
 from .base import ClusterBase, public
 from .options import PathLike
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .run_status import RunStatus
 
 _RECENT_RUNS = 5
+_LEFT_OUT_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,20 @@ class NodeMethods(ClusterBase):
         folder: PathLike = ".", *, hostfile: PathLike | None = None, on_message: Say | None = None
     ) -> StarterFiles:
         """Writes a hosts.yaml and a sweep.yaml, and overwrites nothing. `hostfile` is another tool's list of nodes."""
+        from ..deploy.sync import describe_left_out
+        from ..deploy.tree import Tree
+        from ..inventory.inventory import FILE_NAME, Inventory
         from ..inventory.starter import write_starter_files
 
         source = None if hostfile is None else Path(hostfile).expanduser()
-        return StarterFiles(*write_starter_files(Path(folder), source, on_message or (lambda _: None)))
+        say = on_message or (lambda _: None)
+        files = StarterFiles(*write_starter_files(Path(folder), source, say))
+        with contextlib.suppress(InputError):  # the next task reports a mistake in a file that was kept
+            if ignored := Tree(Inventory(Path(folder) / FILE_NAME)).notably_left_out:
+                say(
+                    f"What git ignores is not sent to the nodes. {describe_left_out(ignored, _LEFT_OUT_SHOWN)}"
+                )
+        return files
 
     @public
     def status(self, run: str | None = None, *, top: bool = False) -> ClusterStatus:

@@ -61,7 +61,7 @@ class Outcome:
 def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]:
     engine = _choose_engine(scope, options, {})
     given = Options("scatter", configs=configs).required("configs").items()
-    round = Round.read(engine, given, no_sync="no-sync" in options, detach="detach" in options)
+    round = _read_round(engine, given, options)
     paths = [file.path for file in round.files]
     folder = RunFolder.create(
         scope.inventory.project,
@@ -99,6 +99,15 @@ def later_round(scope: Scope, folder: RunFolder, options: Options | None) -> Ite
             yield Begun(scope, store, round.engine, round.sync, lock)
 
 
+def _read_round(engine: Engine, configs: list[Value], options: Options) -> Round:
+    limit = options.optional("max-failures", Value.count)
+    round = Round.read(engine, configs, no_sync="no-sync" in options, detach="detach" in options)
+    round.max_failures = limit
+    if limit and "detach" in options:
+        engine.say("Warning: --max-failures stops the run only while watch is attached.")
+    return round
+
+
 def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
     run = store.run
     earlier = store.header["engine"] if store.round else run.info["engine"]
@@ -117,7 +126,7 @@ def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
         raise InputError(
             f"the nodes did not keep the sweep files' names of {run.name}. Give them with --configs."
         )
-    round = Round.read(engine, configs, no_sync="no-sync" in options, detach="detach" in options)
+    round = _read_round(engine, configs, options)
     is_subset = "cell" in options or "where" in options
     round.begin(
         store, functools.partial(_subset, scope, store, Selection.read(options)) if is_subset else None

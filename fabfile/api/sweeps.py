@@ -47,6 +47,7 @@ class SweepMethods(ClusterBase):
         login: str | None = None,
         no_sync: bool = False,
         detach: bool = False,
+        max_failures: int | None = None,
         wait: bool = False,
         progress: bool | None = None,
     ) -> Run:
@@ -66,6 +67,7 @@ class SweepMethods(ClusterBase):
             login=login,
             no_sync=no_sync,
             detach=detach,
+            max_failures=max_failures,
         )
         with first_round(self._scope, configs, options) as begun:
             return Run(self._scope, begun.store.run)._after(start(begun, wait=wait, progress=progress))

@@ -84,7 +84,9 @@ class BenchRunner:
         benchmark.worker_command.warn(say)
         for warning in dict.fromkeys(likely_typos(self._designs, benchmark.placeholders)):
             say(f"warning: {warning}")
-        self._prepare = preparing(None if "no-sync" in options else Sync(inventory, say))
+        self._prepare = preparing(
+            None if "no-sync" in options else Sync(inventory, say), [*nodes, self._coordinator]
+        )
         self._stop = StopWatcher()
         self._sessions = SessionPool(
             (allowed | {self._coordinator.alias: self._coordinator}).values(), inventory.ssh, self._on_login

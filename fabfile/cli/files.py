@@ -16,9 +16,15 @@ _LEFT_OUT_SHOWN = 12
 _SKIPPED_SHOWN = 5
 
 
-@task(INVENTORY, NODES, Flag("force", "Run project.setup now, even under a running sweep.", bool), JSON)
+@task(
+    INVENTORY,
+    NODES,
+    Flag("force", "Run project.setup now, even under a running sweep.", bool),
+    Flag("upgrade", "Resolve project.environment afresh, to the newest versions that it allows.", bool),
+    JSON,
+)
 def sync(flags: Flags) -> int:
-    """Mirror the project to the nodes, and run project.setup where it is due."""
+    """Mirror the project to the nodes, build its environment, and run project.setup where it is due."""
     from dataclasses import asdict
 
     from ..deploy.sync import describe_left_out

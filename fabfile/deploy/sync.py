@@ -10,19 +10,25 @@ import re
 import shutil
 import subprocess
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..common.files import folder_identity
 from ..debug import log
 from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..protocol.deploy.environment import HasEnvironment
 from ..protocol.deploy.mirror import BeginSync, CompareFiles, FinishSync, HasWorkdir, LinkWorkdir, UnpackFiles
 from ..protocol.deploy.setup import RunSetup
 from ..protocol.facts import HasProgram
 from ..transport import ssh
 from ..transport.agent_client import AgentClient
 from .tree import Tree
+
+if TYPE_CHECKING:
+    from .environment.build import Environment
 
 _MENTIONED = 5
 _DEPENDENCY_FILES = re.compile(
@@ -81,6 +87,9 @@ class Sync:
         self._archives: dict[tuple[str, ...], Iterable[bytes]] = {}
         self._stored: tuple[Iterable[bytes], set[str]] | None = None
         self._packing = threading.Lock()
+        self._inventory = inventory
+        self.resolved: Environment | None = None
+        self._resolving = threading.Lock()
 
     def look_again(self, inventory: Inventory) -> None:
         """Call it before any node is synced."""
@@ -90,11 +99,42 @@ class Sync:
         """Nodes that need all of its files get this archive of the tree. It must be readable many times."""
         self._stored = archive, set(self.tree.files).difference(without)
 
+    def environment(
+        self, nodes: Sequence[Node], also: Sequence[str] = (), *, upgrade: bool = False
+    ) -> "Environment | None":
+        """The project's, resolved at the first call so that it suits `nodes`. `also` are further requirements."""
+        if not self._inventory.project.environment:
+            return None
+        from .environment.build import Environment
+        from .environment.lock import Setup
+        from .environment.resolve import resolve
+
+        with self._resolving:
+            if not self.resolved:
+                setup = Setup(command=self._setup.spec, stamp=self._setup_stamp) if self._setup else None
+                # Without it, the pip that setup finds would be the system's.
+                needs_pip = setup and re.search(r"\bpip3?\b", json.dumps(setup["command"]))
+                also = [*also, *(["pip"] if needs_pip else [])]
+                inventory, files = self._inventory, self.tree.files
+                lock = resolve(
+                    inventory, nodes, self._say, files=files, setup=setup, also=also, upgrade=upgrade
+                )
+                self.resolved = Environment(lock, inventory.project, self._say, is_current=True)
+            return self.resolved
+
     def apply(self, agent: AgentClient) -> SyncReport:
+        return self.apply_with(agent, self.environment([agent.node]), None)
+
+    def apply_with(
+        self, agent: AgentClient, environment: "Environment | None", code: str | None
+    ) -> SyncReport:
+        """With a round's own environment, whose lock has the setup that goes with it."""
         report = self._mirror(agent)
-        if self._setup:
+        if environment:
+            report.setup_ran = environment.apply(agent, code, force_setup=self._force)
+        elif self._setup and not self._inventory.project.environment:
             report.setup_ran = agent.stream(
-                RunSetup(command=self._setup.spec, stamp=self._setup_stamp, force=self._force),
+                RunSetup(command=self._setup.spec, stamp=self._setup_stamp, force=self._force, once=False),
                 lambda _: self._say(f"{agent.node.alias}: running project.setup"),
             )
         require_python(agent)
@@ -195,12 +235,16 @@ def prepare(agent: AgentClient, sync: Sync | None) -> None:
         sync.apply(agent)
     elif not agent.call(HasWorkdir()):
         raise NodeError(f"there is no folder {agent.workdir}. Sync first, or leave out --no-sync.")
+    elif agent.node.environment_place and not agent.call(HasEnvironment()):
+        raise NodeError("project.environment is not built there. Sync first, or leave out --no-sync.")
     else:
         require_python(agent)
 
 
-def preparing(sync: Sync | None) -> Callable[[AgentClient], None]:
-    """For a SessionPool: prepares each login, and syncs a node only at its first."""
+def preparing(sync: Sync | None, nodes: Sequence[Node] = ()) -> Callable[[AgentClient], None]:
+    """For a SessionPool: prepares each login, and syncs a node only at its first. One lock must suit all `nodes`."""
+    if sync and nodes:
+        sync.environment(nodes)
     synced: set[str] = set()
 
     def on_login(agent: AgentClient) -> None:

@@ -36,7 +36,7 @@ class SshTrials:
             nodes = [replace(node, python="python3") if inventory.project.setup else node for node in nodes]
         wanted = sync and not options.checks_network
         job = Sync(inventory, say, also=[in_project] if in_project else []) if wanted else None
-        self._sessions = SessionPool(nodes, inventory.ssh, preparing(job))
+        self._sessions = SessionPool(nodes, inventory.ssh, preparing(job, nodes))
         self._gangs: set[Gang] = set()
         self._interrupted = threading.Event()
         try:

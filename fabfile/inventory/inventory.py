@@ -24,7 +24,17 @@ _KEYS = ("defaults", "nodes", "ssh", "project", "sweep", "bench", "bootstrap", "
 _ADHOC_HOSTS = "strangers"
 """The key under which a stored choice says that its names came from `-H`."""
 _SSH_KEYS = ("config", "identity", "connect_timeout", "persist", "multiplex", "forward_agent")
-_PROJECT_KEYS = ("root", "name", "exclude", "include", "setup", "env", "pass_env", "local_python")
+_PROJECT_KEYS = (
+    "root",
+    "name",
+    "exclude",
+    "include",
+    "setup",
+    "env",
+    "pass_env",
+    "local_python",
+    "environment",
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,8 @@ class Project:
     env: dict[str, str]
     local_python: str
     pass_env: tuple[str, ...]
+    environment: str | None = None
+    """The path, in the project, of the file that lists its packages."""
 
     @property
     def results(self) -> Path:
@@ -186,11 +198,14 @@ class Inventory:
             python=shared.python,
             env=shared.env,
             pass_env=shared.pass_env,
+            environment_place=shared.environment_place,
         )
 
     def _node(self, alias: str, keys: Section) -> Node:
         node = read_node(alias, keys, self._folder, f"~/fabfleet/{self.project.name}")
-        node = replace(node, pass_env=self.project.pass_env)
+        node = replace(
+            node, pass_env=self.project.pass_env, environment_place="home" if self.project.environment else ""
+        )
         return replace(node, env=combine(self.project.env, node.env), inventory=self._identity)
 
     def _read_nodes(self, listing: Value) -> dict[str, Node]:
@@ -227,7 +242,17 @@ class Inventory:
             env=keys.read("env", Value.env, {}),
             local_python=os.path.expanduser(keys.read("local_python", Value.text, "python3")),
             pass_env=keys.read("pass_env", read_names, ()),
+            environment=keys.optional("environment", _environment_file),
         )
+
+
+def _environment_file(value: Value) -> str:
+    path = Path(value.inner_path())
+    if path.name not in ("pyproject.toml", "uv.lock") and path.suffix not in (".txt", ".in", ".yml", ".yaml"):
+        raise value.error(
+            f"expected a requirements.txt, pyproject.toml, uv.lock or environment.yml, found '{path}'"
+        )
+    return path.as_posix()
 
 
 def _tagged(tag: str, nodes: Collection[Node], origin: Value, kind: str) -> list[Node]:

@@ -43,6 +43,8 @@ class Node:
     """What the nodes of one hosts.yaml have in common."""
     pass_env: tuple[str, ...] = field(default=(), compare=False, repr=False)
     """The names of this machine's variables that work on the node is given."""
+    environment_place: str = field(default="", repr=False)
+    """Where `project.environment` is built: `home`, or `workdir` if that lies elsewhere. Empty without one."""
 
     @property
     def sharing(self) -> Sharing:
@@ -50,7 +52,7 @@ class Node:
 
     def as_json(self) -> dict[str, Any]:
         keys = asdict(self) | {"inventory": ""}
-        del keys["pass_env"]
+        del keys["pass_env"], keys["environment_place"]
         return {key: value for key, value in keys.items() if value or key not in _NEWER_KEYS}
 
 

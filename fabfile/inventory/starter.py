@@ -1,5 +1,6 @@
 """The files that `init` writes."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -10,10 +11,17 @@ from .inventory import FILE_NAME
 
 _HEADER = """\
 # The machines of this project. `ssh ALIAS` must work without a prompt, and each needs Python 3.9.
-# defaults: {user: me, python: ~/venv/bin/python}
-# project:
-#   setup: python3 -m venv ~/venv && ~/venv/bin/pip install -r requirements.txt
+# defaults: {user: me}
 """
+_NO_ENVIRONMENT = """\
+# project:
+#   environment: requirements.txt   # or pyproject.toml, uv.lock or environment.yml
+"""
+_ENVIRONMENT = """\
+project:
+  environment: {}   # each node builds it, and {{python}} is its Python
+"""
+_ENVIRONMENT_FILES = ("uv.lock", "environment.yml", "environment.yaml", "pyproject.toml", "requirements.txt")
 _NODES = """\
 nodes:
   here: {local: true, slots: 2}     # this machine, without SSH
@@ -40,6 +48,31 @@ grid:
 """
 
 
+def find_environment_file(folder: Path) -> str | None:
+    """A pyproject.toml that lists no dependencies gives way to requirements.txt. It may only hold tools' settings."""
+    found = [name for name in _ENVIRONMENT_FILES if (folder / name).is_file()]
+    if "pyproject.toml" in found:
+        text = (folder / "pyproject.toml").read_text("utf-8-sig", errors="replace")
+        sign = r"^\s*(dependencies\s*=|\[tool\.poetry\.dependencies)"
+        if not re.search(
+            sign if "requirements.txt" in found else rf"{sign}|^\[(project|build-system)]", text, re.M
+        ):
+            found.remove("pyproject.toml")
+    return found[0] if found else None
+
+
+def ignore_results(folder: Path) -> bool:
+    """Adds results/ to .gitignore, unless a line there names it. Says whether it did."""
+    path = folder / ".gitignore"
+    rules = path.read_bytes() if path.exists() else b""
+    if re.search(rb"^(\xef\xbb\xbf)?!?/?results(/\**)?\s*$", rules, re.M):
+        return False
+    end = b"\r\n" if b"\r\n" in rules else b"\n"
+    with path.open("ab") as file:
+        file.write((end if rules and not rules.endswith(b"\n") else b"") + b"/results/" + end)
+    return True
+
+
 def write_starter_files(folder: Path, hostfile: Path | None, say: Say) -> tuple[list[str], list[str]]:
     """The names of the files written, and of those that were there already."""
     nodes = _NODES
@@ -49,11 +82,21 @@ def write_starter_files(folder: Path, hostfile: Path | None, say: Say) -> tuple[
         if (folder / FILE_NAME).exists():
             raise InputError(f"{FILE_NAME} exists already, and init overwrites nothing. Move it away first.")
     written, kept = [], []
-    for name, text in {FILE_NAME: _HEADER + nodes, "sweep.yaml": _SWEEP}.items():
+    environment = find_environment_file(folder)
+    project = _ENVIRONMENT.format(environment) if environment else _NO_ENVIRONMENT
+    for name, text in {FILE_NAME: _HEADER + project + nodes, "sweep.yaml": _SWEEP}.items():
         try:
             with (folder / name).open("x", encoding="utf-8") as file:
                 file.write(text)
             written.append(name)
         except FileExistsError:
             kept.append(name)
+    if environment and FILE_NAME in written:
+        say(f"The nodes will build their environment from {environment}.")
+    elif environment and b"environment:" not in (folder / FILE_NAME).read_bytes():
+        say(
+            f"To build {environment} on the nodes, write in {FILE_NAME}: project: {{environment: {environment}}}"
+        )
+    if ignore_results(folder):
+        say("Added results/ to .gitignore.")
     return written, kept

@@ -28,6 +28,8 @@ class NodeSettings(Sharing):
     passed: dict[str, str]
     """The values of `pass_env`, which must never reach a file or a command line."""
     gpus: list[str]
+    environment_place: str
+    """As in the controller's Node."""
     timeout: float
     """After this many seconds without a sign of life, a process counts as frozen."""
 

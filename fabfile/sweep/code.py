@@ -9,7 +9,7 @@ from ..common.files import read_json, write_json
 from ..deploy.archive import pack
 from ..deploy.frozen import hashes_of, private_files
 from ..deploy.snapshots import Snapshots, refuse_changed, some_paths
-from ..deploy.sync import Sync, prepare
+from ..deploy.sync import Sync
 from ..deploy.tree import Tree
 from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
@@ -18,6 +18,7 @@ from ..protocol.deploy.snapshot import CopyAsFound, FinishSnapshot, HasSnapshot,
 from ..protocol.sweep.plan import FoundCode
 from ..transport.agent_client import AgentClient
 from .code_version import fingerprint_of_archive, settings_files
+from .environment import RoundEnvironment
 from .history import NodeData, read_node_data, read_round, write_node_data, write_round
 from .plan_copy import PlanCopy
 from .store import Store
@@ -58,6 +59,7 @@ class CodeSupply:
         self._inventory = inventory
         self._sync = sync
         self._say = say
+        self._environment = RoundEnvironment(store, inventory, sync, say)
         self._plan = PlanCopy(store)
         self._snapshots = Snapshots(store.code, store.incoming)
         self._lock = threading.Lock()
@@ -67,19 +69,24 @@ class CodeSupply:
         header, folder = self._store.header, self.folder(source)
         on_changed = functools.partial(self._on_changed, source)
         if agent.call(HasSnapshot(folder=folder)):
-            prepare(agent, self._sync)  # the environment may need building again
+            self._environment.prepare(agent, self._sync, folder)  # the environment may need building again
             self._snapshots.reuse(agent, folder, on_changed)
         elif header["digest"]:
             sync = self._todays_sync()
-            prepare(agent, sync)
+            self._environment.prepare(agent, sync, folder)
             self._snapshots.place(agent, sync.tree, folder, header["outputs"], on_changed)
         else:
-            prepare(agent, None)
+            self._environment.prepare(agent, None, folder)
             self._copy_as_found(agent, folder)
         if "inputs" in header:
             self._hash_inputs(agent, source, header["inputs"])
         self._plan.send(agent, source)
         return folder
+
+    def restore(self, agent: AgentClient, source: str) -> str:
+        """As `supply`, for a node that has the round already."""
+        self._environment.restore(agent, self.folder(source))
+        return self.folder(source)
 
     def folder(self, source: str) -> str:
         return f"{self._store.remote_folder(source)}/{self._store.header['copy']}"

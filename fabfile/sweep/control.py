@@ -10,6 +10,7 @@ from ..deploy.sync import Sync
 from ..errors import FleetError
 from ..runs.handle import Counts
 from .engines.base import Engine, Progress
+from .failure_watch import FailureWatch
 from .results import publish
 from .sharing import share_large_files
 from .store import Store
@@ -34,8 +35,9 @@ class _Abandoned(BaseException):
 class _Ticker:
     """Shows progress. Counting and publishing take longer in a large run, so there they happen less often."""
 
-    def __init__(self, store: Store, show: Show) -> None:
+    def __init__(self, store: Store, show: Show, watch: FailureWatch) -> None:
         self._store = store
+        self._watch = watch
         self._show = show
         self._counts = store.counts()
         self._counted = store.records.end, store.dropped.end
@@ -48,6 +50,7 @@ class _Ticker:
         if began >= self._count_at and (ends := (store.records.end, store.dropped.end)) != self._counted:
             self._counted, self._counts = ends, store.counts()
             self._count_at = began + 50 * (time.monotonic() - began)
+            self._watch.check(self._counts.failed)
         left = self._counts.total - self._counts.ok - self._counts.failed - self._counts.dropped
         self._counts.running = min(left, progress.running)
         self._counts.queued = left - self._counts.running
@@ -74,10 +77,11 @@ def drive_sweep(
     abandoned: BaseException | None = None
     interrupted = False
     failures: dict[str, str] = {}
+    watch = FailureWatch(store, engine.inventory, engine.say)
     try:
         try:
             if not store.is_stopped:
-                failures = engine.drive(store, sync, _Ticker(store, show), detach=detach)
+                failures = engine.drive(store, sync, _Ticker(store, show, watch), detach=detach)
         except KeyboardInterrupt:
             interrupted = True
             store.reload_records()
@@ -90,6 +94,7 @@ def drive_sweep(
             failures = engine.stop(store)
             failures = engine.collect(store) | failures
         counts = publish_run(store, failures)
+        watch.check(counts.failed)  # the last results may have come after the last tick
         share_large_files(store, engine, failures)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..common.files import write_json
 from ..config.value import Value
@@ -16,12 +16,16 @@ from .cells import MAX_CELLS, Cell, Namer
 from .code import copy_name
 from .code_version import describe_code, hash_of_all, settings_files
 from .engines.base import Engine
+from .environment import choose_lock, keep_lock
 from .expansion import too_many
 from .files import SweepFile, read_sweep_files
 from .history import RoundRecord, facts_by_round, with_renames, write_round
 from .renames import file_hashes, find_renames, runs_alike
 from .selection import describe_states
 from .store import Store
+
+if TYPE_CHECKING:
+    from ..deploy.environment.lock import Lock
 
 
 class Subset(NamedTuple):
@@ -37,14 +41,15 @@ class Round:
     engine: Engine
     files: list[SweepFile]
     sync: Sync | None
+    lock: "Lock | None" = None
+    max_failures: int | None = None
 
     @classmethod
     def read(cls, engine: Engine, configs: list[Value], *, no_sync: bool, detach: bool) -> "Round":
         files = read_sweep_files(configs, engine.inventory, engine.say)
         engine.check(files, detach=detach, no_sync=no_sync)
-        return cls(
-            engine, files, None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
-        )
+        sync = None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
+        return cls(engine, files, sync, choose_lock(engine.inventory, engine.settings, sync, engine.say))
 
     def begin(
         self, store: Store, choose: Callable[[list[Cell]], Subset] | None = None, *, prune: bool = False
@@ -78,6 +83,10 @@ class Round:
             header["pruned"] = pruned
         if subset:
             header["only"] = sorted({*subset.chosen, *subset.under_way})
+        if self.max_failures:
+            header["max_failures"] = self.max_failures
+        if self.lock:
+            keep_lock(store, header, self.lock)
         if store.round:
             self._point_out_changes(store, header, renames)
         write_round(store, self._record(header))
@@ -85,7 +94,8 @@ class Round:
         store.old_code_archive.unlink(missing_ok=True)
         history = [
             *store.run.info.get("rounds", []),
-            {"began": time.time(), "engine": self.engine.settings, **header["code"]},
+            {"began": time.time(), "engine": self.engine.settings, **header["code"]}
+            | ({"environment": header["environment"], "lock": header["lock"]} if self.lock else {}),
         ]
         store.run.update(
             finished=False, state=None, published=None, configs=list(header["configs"]), rounds=history
@@ -124,6 +134,8 @@ class Round:
                 f" (commit {str(before['commit'])[:10]}, now {str(after['commit'])[:10]})" if moved else ""
             )
             changes.append(f"The code has changed since this run began{commits}.")
+        if old.get("environment") != new.get("environment"):
+            changes.append("The environment has changed since this run began.")
         if changes:
             self.engine.say(" ".join([*changes, _who_gets_the_change(store)]))
 

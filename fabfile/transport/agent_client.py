@@ -125,6 +125,7 @@ class AgentClient:
             env=node.env,
             passed=present_values(node.pass_env),
             gpus=node.gpus,
+            environment_place=node.environment_place,
             timeout=self._silence,
             **node.sharing,
         )

@@ -19,12 +19,14 @@ from ..config.placeholders import Command
 from ..debug import start_thread
 from ..errors import NodeError
 from ..inventory.node import Node
+from ..protocol.deploy.environment import PYTHON_VARIABLE
 from .channel import Channel
 from .connection import NodeConnection
 from .group import NodeGroup
 from .script import RemoteScript, node_exports, shell_path
 
 MAX_OUTPUT = 16 * 2**20
+_NOT_BUILT = "project.environment is not built here. Run sync first."
 
 OnLine = Callable[[str, str], None]
 """Takes a node's alias and a line of its output. It is called by one thread at a time."""
@@ -76,6 +78,8 @@ def run_everywhere(
 def _script(node: Node, command: Command) -> str:
     # Before the first sync there is no workdir, and the command runs at home.
     enter = f"{node_exports(node)}cd && {{ cd -- {shell_path(node.workdir)} 2>/dev/null || :; }}; "
+    if node.environment_place and "python" in command.names:
+        enter += f'[ "${PYTHON_VARIABLE}" ] || {{ echo {quote(_NOT_BUILT)} >&2; exit 127; }}; '
     if "argv" in command.spec:
         return enter + "exec " + " ".join(_word(parts, node) for parts in command.spec["argv"])
     return f"{enter}{assignments(command.spec, _values(node))}eval {quote(command.spec['sh'])}"
@@ -83,7 +87,8 @@ def _script(node: Node, command: Command) -> str:
 
 def _values(node: Node) -> dict[str, str]:
     """The node's shell fills these in, because only it knows what `~` is."""
-    return {"node": quote(node.alias), "python": shell_path(node.python)}
+    python = f'"${PYTHON_VARIABLE}"' if node.environment_place else shell_path(node.python)
+    return {"node": quote(node.alias), "python": python}
 
 
 def _word(parts: list[str], node: Node) -> str:

@@ -47,7 +47,18 @@ def shell_path(path: str) -> str:
 def node_exports(node: Node) -> str:
     """Commands for sh that set `pass_env`, `env`, and the variables for `gpus` that `env` does not set."""
     passed = "".join(f"export {name}={quote(text)}; " for name, text in passed_values(node.pass_env).items())
-    return passed + exports(node.env) + gpu_exports(node.gpus, unless_in=node.env)
+    return passed + exports(node.env) + gpu_exports(node.gpus, unless_in=node.env) + _activation(node)
+
+
+def _activation(node: Node) -> str:
+    """Enters the environment that was synced last, if it is there."""
+    if not node.environment_place:
+        return ""
+    from ..protocol.deploy.environment import ACTIVATION_SCRIPT
+
+    workdir = node.workdir if node.workdir[0] in "~/" else f"~/{node.workdir}"
+    script = shell_path(f"{workdir}/.fabfleet/{ACTIVATION_SCRIPT}")
+    return f"if [ -f {script} ]; then . {script}; fi; "
 
 
 def new_marker() -> str:

@@ -54,24 +54,33 @@ class Job:
 def local_submitter(inventory: Inventory) -> Node:
     """Without a login node the workdir is the project itself, so there is nothing to sync."""
     root, env = str(inventory.project.root), inventory.project.env
-    return Node("localhost", "localhost", root, python=sys.executable, env=env, local=True)
+    python = inventory.project.local_python if inventory.project.environment else sys.executable
+    return Node("localhost", "localhost", root, python=python, env=env, local=True)
+
+
+def submitter(inventory: Inventory, login: Node | None) -> Node:
+    # Slurm chooses a job's GPUs, so the login node's own must not reach it.
+    node = replace(login, gpus=[]) if login else local_submitter(inventory)
+    # Compute nodes are sure to see only the workdir's disk.
+    return replace(node, environment_place="workdir") if inventory.project.environment else node
 
 
 class Slurm:
     """One request at a time. `agent` is on the machine that submits, and serves other operations too."""
 
     def __init__(self, inventory: Inventory, login: Node | None) -> None:
-        project = inventory.project
-        self.login = login
-        # Slurm chooses a job's GPUs, so the login node's own must not reach it.
-        node = replace(login, gpus=[]) if login else local_submitter(inventory)
+        self.login, self._local_python = login, inventory.project.local_python
+        node = submitter(inventory, login)
         self._sessions = SessionPool([node], inventory.ssh)
         try:
             self.agent = self._sessions.agent(node.alias)
         except FleetError as error:
             raise type(error)(f"{node.alias}: {error}") from None
-        self.python = self.agent.python if login else project.local_python
+
+    @property
+    def python(self) -> str:
         """What `{python}` means in a job."""
+        return self.agent.python if self.login or self.agent.python != sys.executable else self._local_python
 
     def __enter__(self) -> Slurm:
         return self

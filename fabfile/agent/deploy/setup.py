@@ -10,7 +10,7 @@ from ...common import processes
 from ...common.children import spawn
 from ...common.command import CommandSpec, fill_command
 from ...common.errors import RefusedError
-from ...common.files import list_folder, read_json, remove_file, write_json
+from ...common.files import list_folder, read_json, write_json
 from ...common.wire import CHUNK
 from ...protocol.deploy.setup import RunSetup, SetupStarted
 from ...protocol.request import handles
@@ -29,29 +29,36 @@ class BuiltEnvironment(TypedDict, total=False):
     stamp: str
     python: str | bool
     """The node's Python, if that is a path and it existed afterwards. Otherwise False."""
+    builds: list[str]
+    """The builds of `project.environment` that it has run in."""
 
 
 @handles(RunSetup)
-def set_up(session: Session, command: CommandSpec, stamp: str, force: bool) -> bool:
+def set_up(session: Session, command: CommandSpec, stamp: str, force: bool, once: bool) -> bool:
     stamp_path = os.path.join(session.state, "setup.json")
     with lock_workdir(session):
         built: BuiltEnvironment = read_json(stamp_path, {})
         python_has_gone = built.get("python") == session.python and not os.path.exists(session.python)
-        if built.get("stamp") == stamp and not python_has_gone and not force:
+        builds = built.get("builds", [])
+        is_new = bool(session.activation and session.activation["build"] not in builds)
+        if (built.get("stamp") == stamp or once) and not (python_has_gone or is_new or force):
             return False
-        running = _running_sweeps(session)
+        running = [] if is_new else _running_sweeps(session)  # no sweep runs in a new environment
         if running and not force:
             raise RefusedError(
                 f"project.setup would change the environment under the running sweep {', '.join(running)}. "
                 "Wait for it, stop it, or go ahead with: sync --force"
             )
-        remove_file(stamp_path)
+        write_json(stamp_path, BuiltEnvironment(builds=builds))
         session.wire.send(SetupStarted(started=True))
-        _run(session, fill_command(command, session.values))
-        write_json(
-            stamp_path,
-            BuiltEnvironment(stamp=stamp, python=os.path.exists(session.python) and session.python),
-        )
+        argv = fill_command(command, session.values)
+        code, output = run_logged(session, argv, session.environment, session.workdir, "setup.log")
+        if code:
+            last_lines = "".join(f"\n  {line}" for line in output.splitlines()[-15:])
+            raise RefusedError(f"project.setup ended with status {code}:{last_lines}")
+        builds += [session.activation["build"]] if session.activation and is_new else []
+        python = os.path.exists(session.python) and session.python
+        write_json(stamp_path, BuiltEnvironment(stamp=stamp, python=python, builds=builds))
     return True
 
 
@@ -71,15 +78,18 @@ def _running_sweeps(session: Session) -> list[str]:
     return sorted(names)
 
 
-def _run(session: Session, argv: list[str]) -> None:
+def run_logged(
+    session: Session, argv: list[str], env: dict[str, str], folder: str, log_name: str
+) -> tuple[int | None, str]:
+    """Its exit status and the end of its output. It ends, with all that it started, if the controller goes."""
     mark, reservations = processes.new_mark(), Reservations(session.alias)
     with reservations.locked():
         entry = Reservation(reservations, mark, os.getpid(), "setup")
-    log_path = os.path.join(session.state, "setup.log")
+    log_path = os.path.join(session.state, log_name)
     log = os.open(log_path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
     started = []
     try:
-        child = spawn(argv, {**session.environment, mark: ""}, session.workdir, log, log)
+        child = spawn(argv, {**env, mark: ""}, folder, log, log)
         started.append(child.pid)
         code = child.wait(meanwhile=session.check_controller)
         output = os.pread(log, CHUNK, max(0, os.fstat(log).st_size - 4000)).decode(errors="replace")
@@ -88,6 +98,4 @@ def _run(session: Session, argv: list[str]) -> None:
         processes.end_family(started, mark)
         with reservations.locked():
             entry.remove()
-    if code:
-        last_lines = "".join(f"\n  {line}" for line in output.splitlines()[-15:])
-        raise RefusedError(f"project.setup ended with status {code}:{last_lines}")
+    return code, output

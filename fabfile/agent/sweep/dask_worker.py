@@ -15,6 +15,7 @@ from typing import Any
 from ...common.files import remove_tree
 from ...common.trees import plain_size, read_plain
 from ...common.wire import Wire
+from ...protocol.deploy.environment import CODE_VARIABLE
 from ...protocol.request import HANDLERS, Envelope, handles
 from ...protocol.sweep.dask_worker import (
     NODE_VARIABLE,
@@ -80,7 +81,7 @@ def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell:
     settings = RoundSettings(
         round=given["round"],
         configs=given["configs"],
-        env=given["env"],
+        env={**given["env"], CODE_VARIABLE: workspace.code} if CODE_VARIABLE in os.environ else given["env"],
         code=workspace.code,
         cores=core_count(),
         slots=worker.state.nthreads,

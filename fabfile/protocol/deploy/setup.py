@@ -19,3 +19,5 @@ class RunSetup(StreamingRequest[bool, SetupStarted]):
     stamp: str
     """A hash of the command and of the files that it depends on."""
     force: bool
+    once: bool
+    """For an earlier round's environment: it runs only if it never has since that was built."""

@@ -38,6 +38,11 @@ class _Subset(TypedDict, total=False):
     """Like `seeds`, by sweep file."""
     pruned: list[int]
     """The cells whose rows `resume --prune` has moved out of the results."""
+    environment: str
+    """The content id of `project.environment`."""
+    lock: str
+    """The path of its lock, in the run's folder."""
+    max_failures: int
     only: list[int]
     """The cells that the round runs, if `resume` chose some."""
 

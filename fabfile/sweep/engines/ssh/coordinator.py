@@ -156,7 +156,11 @@ class Coordinator:
 
     def _note_failure(self, alias: str, failure: str | None) -> None:
         if failure and failure != self.members[alias].failure:
-            self._say(f"{alias}: {failure}")
+            # A resolver's or a build's words are long, so they are shown once.
+            alike = next(
+                (a for a, m in self.members.items() if "\n" in failure and m.failure == failure), None
+            )
+            self._say(f"{alias}: it failed just as {alike} did" if alike else f"{alias}: {failure}")
         self.members[alias].failure = failure
 
     def close_dropped(self) -> None:

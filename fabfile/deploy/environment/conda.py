@@ -1,0 +1,282 @@
+"""Solves an environment.yml for the nodes' platforms, and fetches conda packages and micromamba on this machine."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import hashlib
+import os
+import re
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from ...common.files import read_chunks
+from ...config.loader import load_yaml
+from ...config.value import Value
+from ...errors import Say, require_extra
+from ...protocol.deploy.environment import Platform
+from .lock import CondaPackage, CondaPackages
+from .programs import InstallerError, cache_folder
+
+T = TypeVar("T")
+
+_USUAL_CHANNEL = "conda-forge"
+_PYPI_NAMES = {"pytorch": "torch", "matplotlib-base": "matplotlib", "msgpack-python": "msgpack"}
+
+
+@dataclass
+class CondaFile:
+    channels: list[str]
+    specs: list[str]
+    pip: list[str]
+    variables: dict[str, str]
+
+
+def read_conda_file(path: Path, shown: str) -> CondaFile:
+    keys = load_yaml(path, shown).entries()
+    file = CondaFile([], [], [], {})
+    if "channels" in keys and keys["channels"].data:
+        file.channels = keys["channels"].texts()
+    if "variables" in keys and keys["variables"].data:
+        file.variables = Value.env(keys["variables"])
+    for entry in keys["dependencies"].items() if "dependencies" in keys and keys["dependencies"].data else ():
+        if not isinstance(entry.data, dict):
+            file.specs.append(entry.text())
+        elif (pip := entry.section(["pip"]).get("pip")) and pip.data:
+            file.pip += pip.texts()
+    if not file.specs and not file.pip:
+        raise load_yaml(path, shown).error("lists no dependencies")
+    return file
+
+
+def subdir_of(platform: Platform) -> str:
+    system = "osx" if platform["system"] == "darwin" else platform["system"]
+    return f"{system}-{'64' if platform['machine'] == 'x86_64' else platform['machine']}"
+
+
+def _user_settings() -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in ("~/.condarc", "~/.mambarc", os.environ.get("CONDARC"), os.environ.get("MAMBARC")):
+        if name and (path := Path(name).expanduser()).is_file():
+            try:
+                settings |= yaml.safe_load(path.read_bytes()) or {}
+            except yaml.YAMLError as error:
+                raise InstallerError(f"{path}: {error}") from None
+    if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
+        settings["channel_alias"] = alias
+    if channels := os.environ.get("CONDA_CHANNELS"):
+        settings["channels"] = channels.split(",")
+    return settings
+
+
+class Conda:
+    def __init__(self, root: Path) -> None:
+        self._rattler = require_extra("rattler", "conda")
+        self._root = root
+        self._settings = _user_settings()
+
+    def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """On a thread of its own, since a notebook's has a running loop."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(lambda: asyncio.run(work())).result()
+            except Exception as error:  # rattler's errors have no common base
+                is_rattlers = type(error).__module__.startswith(("rattler", "exceptions"))
+                if is_rattlers or isinstance(error, RuntimeError | OSError):
+                    raise InstallerError(str(error)) from None
+                raise
+
+    def _channel(self, name: str) -> Any:
+        if mirror := (self._settings.get("custom_channels") or {}).get(name):
+            name = f"{mirror.rstrip('/')}/{name}"
+        alias = (
+            [self._settings["channel_alias"].rstrip("/") + "/"] if self._settings.get("channel_alias") else []
+        )
+        config = self._rattler.ChannelConfig(*alias, root_dir=str(self._root))
+        return self._rattler.Channel(os.path.expandvars(name), config)
+
+    def url(self, package: CondaPackage) -> str:
+        return f"{self._channel(package['channel']).base_url.rstrip('/')}/{package['path']}"
+
+    def _gateway(self) -> Any:
+        client = self._rattler.Client.authenticated_client()
+        return self._rattler.Gateway(cache_dir=cache_folder() / "repodata", client=client)
+
+    def channels_for(self, file: CondaFile, say: Say) -> list[str]:
+        names = [
+            name for name in file.channels or self._settings.get("channels") or () if name != "nodefaults"
+        ]
+        defaults = self._settings.get("default_channels")
+        if "defaults" in names and not defaults and _USUAL_CHANNEL not in names:
+            say(
+                f"{_USUAL_CHANNEL} stands in for the channel defaults, since .condarc has no default_channels."
+            )
+        names = [
+            each
+            for name in names
+            for each in ((defaults or [_USUAL_CHANNEL]) if name == "defaults" else [name])
+        ]
+        names += [spec.partition("::")[0] for spec in file.specs if "::" in spec]
+        return list(dict.fromkeys(names or [_USUAL_CHANNEL]))
+
+    def _package(self, record: Any, channels: list[str]) -> CondaPackage:
+        """The channel is kept by name, so that another machine can use its own mirror."""
+        path = f"{record.subdir}/{record.file_name}"
+        candidates = [CondaPackage(channel=name, path=path, checksum="") for name in channels]
+        package = next((each for each in candidates if _bare(self.url(each)) == _bare(record.url)), None)
+        if not package:
+            base, subdir, name = record.url.rsplit("/", 2)
+            package = CondaPackage(channel=base, path=f"{subdir}/{name}", checksum="")
+        package["checksum"] = (record.sha256 or record.md5 or b"").hex()
+        return package
+
+    def _virtual_packages(self, platforms: list[Platform]) -> list[Any]:
+        """What the oldest of these machines, which are of one kind, can run."""
+        rattler, is_mac = self._rattler, platforms[0]["system"] == "darwin"
+        kernels = [re.findall(r"^[\d.]*\d|$", each["markers"]["platform_release"])[0] for each in platforms]
+        offered = {
+            "__unix": ["0"],
+            "__osx" if is_mac else "__glibc": [each["system_version"] for each in platforms],
+            "__linux": [] if is_mac else kernels,
+            "__cuda": [os.environ.get("CONDA_OVERRIDE_CUDA", each["cuda"]) for each in platforms],
+        }
+        return [
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name),
+                min(map(rattler.Version, filter(None, versions))),
+                rattler.BuildString("0"),
+            )
+            for name, versions in offered.items()
+            if any(versions)
+        ]
+
+    def solve(
+        self, file: CondaFile, channels: list[str], platforms: list[Platform], earlier: CondaPackages | None
+    ) -> tuple[CondaPackages, dict[str, str]]:
+        """Also returns the versions of Python and of its packages, by their names on an index."""
+        kinds: dict[str, list[Platform]] = {}
+        for platform in platforms:
+            kinds.setdefault(subdir_of(platform), []).append(platform)
+        specs = [*file.specs, *["python"] * bool(file.pip)]
+        gateway = self._gateway()
+
+        def attempt(subdir: str, versions: dict[str, str]) -> list[Any]:
+            async def work() -> list[Any]:
+                records: list[Any] = await self._rattler.solve(
+                    [self._channel(name) for name in channels],
+                    specs,
+                    gateway=gateway,
+                    platforms=[subdir, "noarch"],
+                    virtual_packages=self._virtual_packages(kinds[subdir]),
+                    constraints=[f"{name} =={version}" for name, version in versions.items()],
+                )
+                return records
+
+            return self._wait(work)
+
+        def together(lead: str, versions: dict[str, str]) -> dict[str, list[Any]]:
+            """The other platforms get the lead's versions: of all packages, or at least of those named."""
+            solved = {lead: attempt(lead, versions)}
+            every = {record.name.normalized: str(record.version) for record in solved[lead]}
+            named = {name: every[name] for name in {"python", *map(_spec_name, specs)} & every.keys()}
+            for subdir in sorted(kinds.keys() - {lead}):
+                try:
+                    solved[subdir] = attempt(subdir, every)
+                except InstallerError:
+                    solved[subdir] = attempt(subdir, named)
+            return solved
+
+        had = earlier["platforms"] if earlier else {}
+        tries = [(lead, _versions_in(had[lead])) for lead in sorted(kinds) if lead in had][:1]
+        tries += [(lead, {}) for lead in sorted(kinds)]
+        for lead, versions in tries:
+            try:
+                solved = together(lead, versions)
+                break
+            except InstallerError:
+                if (lead, versions) == tries[-1]:
+                    raise
+        in_order = self._rattler.PackageRecord.sort_topologically
+        listed = {
+            subdir: [self._package(r, channels) for r in in_order(solved[subdir])]
+            for subdir in sorted(solved)
+        }
+        for_python = {
+            _PYPI_NAMES.get(record.name.normalized, record.name.normalized): str(record.version)
+            for record in solved[lead]
+            if "python" in (record.name.normalized, *map(_spec_name, record.depends))
+        }
+        return CondaPackages(channels=channels, platforms=listed, variables=file.variables), for_python
+
+    def fetch(self, packages: list[CondaPackage]) -> list[Path]:
+        """They are kept in the cache, by their content."""
+
+        async def download(client: Any, package: CondaPackage, limit: asyncio.Semaphore) -> Path:
+            from urllib.request import url2pathname
+
+            from rattler.package_streaming import download_to_path
+
+            url, checksum = self.url(package), package["checksum"]
+            if url.startswith("file://"):
+                return _verified(Path(url2pathname(url[7:])), package)
+            path = cache_folder() / "packages" / checksum / Path(package["path"]).name
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft = path.with_name(f"{os.urandom(4).hex()}.tmp")
+                try:
+                    async with limit:
+                        await download_to_path(client, url, draft)
+                    _verified(draft, package).replace(path)
+                finally:
+                    draft.unlink(missing_ok=True)
+            return path
+
+        async def work() -> list[Path]:
+            client, limit = self._rattler.Client.authenticated_client(), asyncio.Semaphore(6)
+            return await asyncio.gather(*(download(client, package, limit) for package in packages))
+
+        return self._wait(work)
+
+    def micromamba(self, channels: list[str], platform: Platform, folder: Path) -> Path:
+        """The newest one for the platform, from the first channel that has any."""
+        from rattler.package_streaming import extract
+
+        async def work() -> CondaPackage:
+            gateway, subdir = self._gateway(), subdir_of(platform)
+            for name in dict.fromkeys([*channels, _USUAL_CHANNEL]):
+                found = await gateway.query([self._channel(name)], [subdir], ["micromamba"], recursive=False)
+                if records := [record for each in found for record in each]:
+                    return self._package(max(records, key=lambda r: (r.version, r.build_number)), [name])
+            raise InstallerError(f"no channel has micromamba for {subdir}")
+
+        (archive,) = self.fetch([self._wait(work)])
+        extract(archive, folder / "micromamba")
+        return folder / "micromamba" / "bin" / "micromamba"
+
+
+def _bare(url: str) -> str:
+    from urllib.parse import unquote
+
+    return unquote(re.sub(r"(?<=://)[^/@]+@|/t/[^/]+", "", url))
+
+
+def _spec_name(spec: str) -> str:
+    return re.split(r"[^\w.-]", spec.rpartition("::")[2].strip())[0].lower()
+
+
+def _versions_in(packages: list[CondaPackage]) -> dict[str, str]:
+    names = (Path(package["path"]).name.rsplit("-", 2) for package in packages)
+    return {name: version for name, version, _ in names}
+
+
+def _verified(path: Path, package: CondaPackage) -> Path:
+    total = hashlib.md5(usedforsecurity=False) if len(package["checksum"]) == 32 else hashlib.sha256()
+    for chunk in read_chunks(str(path)):
+        total.update(chunk)
+    if package["checksum"] not in ("", total.hexdigest()):
+        raise InstallerError(f"{package['path']} is not the file that was locked: its hash differs")
+    return path

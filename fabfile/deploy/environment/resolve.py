@@ -1,0 +1,192 @@
+"""Turns `project.environment` into a lock, once for each state of its files.
+
+results/.environment.json remembers the last lock, what it was made from, and the platforms of the nodes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypedDict
+
+from ...common.files import read_json, write_json
+from ...common.locks import locked
+from ...errors import FleetError, InputError, Say
+from ...inventory.inventory import Inventory, Project
+from ...inventory.names import fold_names
+from ...inventory.node import Node
+from ...protocol.deploy.environment import DescribePlatform, Platform
+from ...transport.group import failures, successes
+from ...transport.sessions import node_failures, visit_once
+from .lock import FORMAT, Lock, Setup
+
+_FILE = ".environment.json"
+
+
+class _Seen(TypedDict):
+    login: list[str | None]
+    """The settings that the answer depends on."""
+    platform: Platform | None
+    """None if it did not answer. It is not waited for again until the files change."""
+
+
+class _Remembered(TypedDict):
+    lock: Lock
+    also: list[str]
+    inputs: dict[str, str | None]
+    """Hashes by path."""
+    nodes: dict[str, _Seen]
+
+
+def _remembered(project: Project) -> _Remembered | None:
+    stored: _Remembered | None = read_json(str(project.results / _FILE))
+    return stored if stored and stored["lock"]["format"] == FORMAT else None
+
+
+def last_lock(project: Project) -> Lock | None:
+    """The lock of the last sync, whatever has been edited since."""
+    stored = _remembered(project)
+    return stored["lock"] if stored else None
+
+
+def _hashes(root: Path, paths: Iterable[str]) -> dict[str, str | None]:
+    return {
+        path: hashlib.sha256((root / path).read_bytes()).hexdigest() if (root / path).is_file() else None
+        for path in paths
+    }
+
+
+def _login(node: Node) -> list[str | None]:
+    return [node.host, node.python, node.env.get("PATH")]
+
+
+def resolve(
+    inventory: Inventory,
+    nodes: Sequence[Node],
+    say: Say,
+    *,
+    files: list[str],
+    setup: Setup | None,
+    also: list[str],
+    upgrade: bool,
+) -> Lock:
+    """`files` are the project's. `also` are requirements that the task adds, unless the project names them."""
+    project = inventory.project
+    assert project.environment
+    if not (project.root / project.environment).is_file():
+        raise InputError(f"project.environment: there is no file {project.root / project.environment}")
+    project.results.mkdir(exist_ok=True)
+    with locked(str(project.results / f"{_FILE}.lock")):
+        stored = _remembered(project)
+        is_same = bool(
+            stored
+            and not upgrade
+            and (stored["lock"]["file"], stored["also"]) == (project.environment, also)
+            and stored["inputs"] == _hashes(project.root, stored["inputs"])
+        )
+        # The lock goes on suiting the nodes that this task leaves out.
+        seen = {
+            a: each
+            for a, each in (stored["nodes"] if stored else {}).items()
+            if is_same or a in inventory.nodes
+        }
+        asked = [
+            n for n in nodes if not (is_same and n.alias in seen and seen[n.alias]["login"] == _login(n))
+        ]
+        answers = visit_once(asked, inventory.ssh, lambda agent: agent.call(DescribePlatform(python=None)))
+        found = successes(answers)
+        for node in asked:
+            earlier = seen[node.alias]["platform"] if node.alias in seen else None
+            seen[node.alias] = _Seen(login=_login(node), platform=found.get(node.alias, earlier))
+        platforms = {alias: each["platform"] for alias, each in seen.items() if each["platform"]}
+        if not platforms:
+            raise node_failures(failures(answers))
+        if stored and is_same and all(_suits(stored["lock"], each) for each in found.values()):
+            lock, inputs = stored["lock"].copy(), stored["inputs"]
+        else:
+            say(f"Resolving {project.environment} for {fold_names(platforms)}")
+            with _without_traces(project.root, files):
+                lock, paths = _solve(
+                    project, platforms, stored["lock"] if stored and not upgrade else None, also, say
+                )
+            inputs = _hashes(project.root, (os.path.relpath(path, project.root) for path in paths))
+        lock["setup"] = setup
+        if (now := _Remembered(lock=lock, also=also, inputs=inputs, nodes=seen)) != stored:
+            write_json(str(project.results / _FILE), now)
+    return lock
+
+
+def _suits(lock: Lock, platform: Platform) -> bool:
+    from packaging.specifiers import SpecifierSet
+
+    from .conda import subdir_of
+
+    if lock["conda"]:
+        return subdir_of(platform) in lock["conda"]["platforms"]
+    return not lock["pip"] or python_version(platform) in SpecifierSet(lock["pip"]["python"])
+
+
+def python_version(platform: Platform) -> str:
+    """Without a suffix such as `rc1`."""
+    return re.sub(r"[^\d.].*", "", platform["markers"]["python_full_version"])
+
+
+def _solve(
+    project: Project, platforms: dict[str, Platform], earlier: Lock | None, also: list[str], say: Say
+) -> tuple[Lock, list[Path]]:
+    """Also returns the files that the lock depends on."""
+    from .conda import Conda, read_conda_file
+    from .programs import InstallerError
+    from .requirements import PythonResolver, read_text, with_includes
+
+    assert project.environment
+    path = project.root / project.environment
+    lock = Lock(format=FORMAT, file=project.environment, conda=None, pip=None, setup=None)
+    inputs = with_includes(path)
+    named = set(re.findall(r"[\w.-]+", " ".join(re.sub("#.*", "", read_text(each)) for each in inputs)))
+    also = [each for each in also if each.partition("==")[0] not in named]
+    versions = sorted({python_version(each) for each in platforms.values()})
+    resolver = PythonResolver(project.root, versions, earlier and earlier["pip"], also, say, inputs)
+    try:
+        if path.suffix in (".yml", ".yaml"):
+            file, conda = read_conda_file(path, project.environment), Conda(project.root)
+            channels = conda.channels_for(file, say)
+            lock["conda"], installed = conda.solve(
+                file, channels, [*platforms.values()], earlier and earlier["conda"]
+            )
+            if "python" in installed and (file.pip or also):
+                resolver.versions = [installed.pop("python")]
+                lock["pip"] = resolver.resolve_lines(path.parent, file.pip, installed)
+        else:
+            lock["pip"] = resolver.resolve_file(path)
+    except InstallerError as error:
+        kinds = sorted({f"{each['system']} {each['machine']}" for each in platforms.values()})
+        pythons = "" if path.suffix in (".yml", ".yaml") else f", Python {' and '.join(versions)}"
+        raise FleetError(
+            f"{project.environment} cannot be resolved for {fold_names(platforms)} "
+            f"({' and '.join(kinds)}{pythons}):{error.indented()}"
+        ) from None
+    return lock, resolver.inputs
+
+
+@contextlib.contextmanager
+def _without_traces(root: Path, files: list[str]) -> Iterator[None]:
+    """setuptools leaves its metadata in a project that it is asked about, which would count as new code."""
+    projects = {(root / path).parent for path in files if Path(path).name in ("pyproject.toml", "setup.py")}
+
+    def traces() -> set[Path]:
+        return {
+            path for each in projects for glob in ("*.egg-info", "*/*.egg-info") for path in each.glob(glob)
+        }
+
+    before = traces()
+    try:
+        yield
+    finally:
+        for path in traces() - before:
+            shutil.rmtree(path, ignore_errors=True)

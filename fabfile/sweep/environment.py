@@ -1,0 +1,97 @@
+"""A round's environment: its lock in the run's folder, and how a node is readied with it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..deploy.sync import Sync, prepare, require_python
+from ..errors import Say
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..protocol.sweep.plan import PlanHeader
+from ..transport.agent_client import AgentClient
+from .store import Store
+
+if TYPE_CHECKING:
+    from ..deploy.environment.build import Environment
+    from ..deploy.environment.lock import Lock
+
+
+def builders(inventory: Inventory, engine: dict[str, Any]) -> list[Node]:
+    """The machines on which an engine with these settings builds environments."""
+    if engine["name"] != "slurm":
+        return [] if engine.get("scheduler") else inventory.chosen(engine)
+    from ..config.value import Value
+    from ..transport.slurm import submitter
+
+    login = engine.get("login")
+    return [submitter(inventory, inventory.find(login, Value(login, "--login")) if login else None)]
+
+
+def choose_lock(inventory: Inventory, engine: dict[str, Any], sync: Sync | None, say: Say) -> Lock | None:
+    """For a new round. Under --no-sync it is the lock of the last sync."""
+    if not inventory.project.environment:
+        return None
+    if not sync:
+        from ..deploy.environment.resolve import last_lock
+
+        return last_lock(inventory.project)
+    if not (nodes := builders(inventory, engine)):
+        say("Warning: project.environment is not used, since the workers behind --scheduler have their own.")
+        return None
+    also = []
+    if engine["name"] == "dask":
+        from importlib.metadata import version
+
+        also = [f"distributed=={version('distributed')}"]
+    environment = sync.environment(nodes, also)
+    return environment.lock if environment else None
+
+
+def keep_lock(store: Store, header: PlanHeader, lock: Lock) -> None:
+    from ..deploy.environment.lock import lock_id, write_lock
+
+    header["environment"] = lock_id(lock)
+    header["lock"] = f"locks/{header['environment']}.json"
+    write_lock(store.run.path / header["lock"], lock)
+
+
+class RoundEnvironment:
+    """Goes by the round's own lock, whatever the project has become. Any number of threads may use it."""
+
+    def __init__(self, store: Store, inventory: Inventory, sync: Sync | None, say: Say) -> None:
+        self._environment: Environment | None = None
+        if path := store.header.get("lock"):
+            from ..deploy.environment import build, lock
+
+            current = sync.resolved if sync else None
+            if current and current.id == store.header["environment"]:
+                self._environment = current
+            else:
+                self._environment = build.Environment(
+                    lock.read_lock(store.run.path / path), inventory.project, say
+                )
+        self._began_without = not path and bool(inventory.project.environment and store.header["digest"])
+
+    def prepare(self, agent: AgentClient, sync: Sync | None, code: str | None) -> None:
+        """As deploy.sync.prepare. `code` is the round's copy, from which installable projects import."""
+        if not (self._environment or self._began_without):
+            return prepare(agent, sync)
+        if not sync:
+            return self.restore(agent, code)
+        self._leave(agent)
+        sync.apply_with(agent, self._environment, code)
+        return None
+
+    def restore(self, agent: AgentClient, code: str | None) -> None:
+        """For a new login to a node that has the round already."""
+        self._leave(agent)
+        if self._environment:
+            self._environment.apply(agent, code)
+        require_python(agent)
+
+    def _leave(self, agent: AgentClient) -> None:
+        if self._began_without:
+            from ..protocol.deploy.environment import LeaveEnvironment
+
+            agent.python = agent.call(LeaveEnvironment())
