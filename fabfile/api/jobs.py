@@ -58,7 +58,8 @@ def start_job(
     """`earlier` is the run to start again."""
     inventory = scope.inventory
     sync = None if inventory.is_empty or "no-sync" in options else Sync(inventory, scope.say)
-    with SessionPool([member.node for member in members], inventory.ssh, preparing(sync)) as sessions:
+    nodes = [member.node for member in members]
+    with SessionPool(nodes, inventory.ssh, preparing(sync, nodes)) as sessions:
         job = Job(sessions, members, settings, scope.say, as_on_line(on_output))
         layout = layout_table(job.members, job.plan, job.addresses)
         layout += f"\nMPI uses {job.subnet}" if job.subnet else ""

@@ -84,7 +84,7 @@ class WorkerMethods(ClusterBase):
         )
         command, nodes = options.command(workers.PLACEHOLDERS, scope.say), scope.nodes
         sync = None if no_sync else Sync(inventory, scope.say)
-        with SessionPool(nodes, inventory.ssh, preparing(sync)) as sessions:
+        with SessionPool(nodes, inventory.ssh, preparing(sync, nodes)) as sessions:
             done = workers.launch_workers(
                 sessions, inventory.project, command, options, scope.say, as_on_line(on_output)
             )

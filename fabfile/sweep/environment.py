@@ -71,7 +71,9 @@ class RoundEnvironment:
                 self._environment = build.Environment(
                     lock.read_lock(store.run.path / path), inventory.project, say
                 )
-        self._began_without = not path and bool(inventory.project.environment and store.header["digest"])
+        # Under --no-sync a node is taken as it is.
+        is_fixed = bool(store.header["digest"]) or "rerun_of" in store.run.info
+        self._began_without = not path and is_fixed and bool(inventory.project.environment)
 
     def prepare(self, agent: AgentClient, sync: Sync | None, code: str | None) -> None:
         """As deploy.sync.prepare. `code` is the round's copy, from which installable projects import."""

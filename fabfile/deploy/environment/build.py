@@ -35,8 +35,6 @@ from .programs import InstallerError, Uv, cache_folder, index_options, is_public
 if TYPE_CHECKING:
     from .wheels import WheelFetcher
 
-_RESOLVE_AGAIN = "To resolve it again with this node in mind, run: sync --upgrade"
-
 
 class Environment:
     """Any number of threads may apply it, each to its own node."""
@@ -188,9 +186,8 @@ class _NodeBuild:
         from .conda import Conda, subdir_of
 
         environment, platform = self._environment, self._platform
-        if (listed := packages["platforms"].get(subdir_of(platform))) is None:
-            raise InstallerError(f"The lock has no packages for {subdir_of(platform)}. {_RESOLVE_AGAIN}")
         conda = Conda(environment.root)
+        listed = packages["platforms"].get(subdir_of(platform)) or conda.solve_alike(packages, [platform])
         self._bring(
             "micromamba", lambda: conda.micromamba(packages["channels"], platform, environment.new_folder())
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import functools
 import hashlib
 import os
 import re
@@ -102,6 +103,7 @@ class Conda:
     def url(self, package: CondaPackage) -> str:
         return f"{self._channel(package['channel']).base_url.rstrip('/')}/{package['path']}"
 
+    @functools.cached_property
     def _gateway(self) -> Any:
         client = self._rattler.Client.authenticated_client()
         return self._rattler.Gateway(cache_dir=cache_folder() / "repodata", client=client)
@@ -154,63 +156,65 @@ class Conda:
             if any(versions)
         ]
 
+    def _solve(
+        self, channels: list[str], specs: list[str], platforms: list[Platform], versions: dict[str, str]
+    ) -> list[Any]:
+        """For machines of one kind, in the order of installation. A package among `versions` gets that one."""
+
+        async def work() -> list[Any]:
+            records = await self._rattler.solve(
+                [self._channel(name) for name in channels],
+                specs,
+                gateway=self._gateway,
+                platforms=[subdir_of(platforms[0]), "noarch"],
+                virtual_packages=self._virtual_packages(platforms),
+                constraints=[f"{name} =={version}" for name, version in versions.items()],
+            )
+            return list(self._rattler.PackageRecord.sort_topologically(records))
+
+        return self._wait(work)
+
+    def solve_alike(self, packages: CondaPackages, platforms: list[Platform]) -> list[CondaPackage]:
+        """For another kind of machine, with the first one's versions: of all packages, or at least of those named."""
+        channels, specs = packages["channels"], packages["specs"]
+        every = _versions_in(next(iter(packages["platforms"].values())))
+        try:
+            records = self._solve(channels, specs, platforms, every)
+        except InstallerError:
+            named = {name: every[name] for name in {"python", *map(_spec_name, specs)} & every.keys()}
+            records = self._solve(channels, specs, platforms, named)
+        return [self._package(record, channels) for record in records]
+
     def solve(
         self, file: CondaFile, channels: list[str], platforms: list[Platform], earlier: CondaPackages | None
     ) -> tuple[CondaPackages, dict[str, str]]:
         """Also returns the versions of Python and of its packages, by their names on an index."""
         kinds: dict[str, list[Platform]] = {}
-        for platform in platforms:
+        for platform in sorted(platforms, key=subdir_of):
             kinds.setdefault(subdir_of(platform), []).append(platform)
         specs = [*file.specs, *["python"] * bool(file.pip)]
-        gateway = self._gateway()
-
-        def attempt(subdir: str, versions: dict[str, str]) -> list[Any]:
-            async def work() -> list[Any]:
-                records: list[Any] = await self._rattler.solve(
-                    [self._channel(name) for name in channels],
-                    specs,
-                    gateway=gateway,
-                    platforms=[subdir, "noarch"],
-                    virtual_packages=self._virtual_packages(kinds[subdir]),
-                    constraints=[f"{name} =={version}" for name, version in versions.items()],
-                )
-                return records
-
-            return self._wait(work)
-
-        def together(lead: str, versions: dict[str, str]) -> dict[str, list[Any]]:
-            """The other platforms get the lead's versions: of all packages, or at least of those named."""
-            solved = {lead: attempt(lead, versions)}
-            every = {record.name.normalized: str(record.version) for record in solved[lead]}
-            named = {name: every[name] for name in {"python", *map(_spec_name, specs)} & every.keys()}
-            for subdir in sorted(kinds.keys() - {lead}):
-                try:
-                    solved[subdir] = attempt(subdir, every)
-                except InstallerError:
-                    solved[subdir] = attempt(subdir, named)
-            return solved
-
         had = earlier["platforms"] if earlier else {}
-        tries = [(lead, _versions_in(had[lead])) for lead in sorted(kinds) if lead in had][:1]
-        tries += [(lead, {}) for lead in sorted(kinds)]
-        for lead, versions in tries:
+        # One platform may lack the newest versions, so each gets a turn at choosing them.
+        tries = [(first, _versions_in(had[first])) for first in kinds if first in had][:1]
+        tries += [(first, {}) for first in kinds]
+        while True:
+            first, versions = tries.pop(0)
+            packages = CondaPackages(channels=channels, specs=specs, platforms={}, variables=file.variables)
             try:
-                solved = together(lead, versions)
-                break
+                records = self._solve(channels, specs, kinds[first], versions)
+                packages["platforms"][first] = [self._package(record, channels) for record in records]
+                for subdir in kinds:
+                    if subdir != first:
+                        packages["platforms"][subdir] = self.solve_alike(packages, kinds[subdir])
             except InstallerError:
-                if (lead, versions) == tries[-1]:
+                if not tries:
                     raise
-        in_order = self._rattler.PackageRecord.sort_topologically
-        listed = {
-            subdir: [self._package(r, channels) for r in in_order(solved[subdir])]
-            for subdir in sorted(solved)
-        }
-        for_python = {
-            _PYPI_NAMES.get(record.name.normalized, record.name.normalized): str(record.version)
-            for record in solved[lead]
-            if "python" in (record.name.normalized, *map(_spec_name, record.depends))
-        }
-        return CondaPackages(channels=channels, platforms=listed, variables=file.variables), for_python
+            else:
+                return packages, {
+                    _PYPI_NAMES.get(record.name.normalized, record.name.normalized): str(record.version)
+                    for record in records
+                    if "python" in (record.name.normalized, *map(_spec_name, record.depends))
+                }
 
     def fetch(self, packages: list[CondaPackage]) -> list[Path]:
         """They are kept in the cache, by their content."""
@@ -246,7 +250,7 @@ class Conda:
         from rattler.package_streaming import extract
 
         async def work() -> CondaPackage:
-            gateway, subdir = self._gateway(), subdir_of(platform)
+            gateway, subdir = self._gateway, subdir_of(platform)
             for name in dict.fromkeys([*channels, _USUAL_CHANNEL]):
                 found = await gateway.query([self._channel(name)], [subdir], ["micromamba"], recursive=False)
                 if records := [record for each in found for record in each]:

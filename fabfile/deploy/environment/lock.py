@@ -57,6 +57,7 @@ class CondaPackage(TypedDict):
 
 class CondaPackages(TypedDict):
     channels: list[str]
+    specs: list[str]
     platforms: dict[str, list[CondaPackage]]
     variables: dict[str, str]
 
