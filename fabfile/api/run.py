@@ -182,6 +182,7 @@ class Run:
         login: str | None = None,
         no_sync: bool = False,
         detach: bool = False,
+        max_failures: int | None = None,
         wait: bool = False,
         progress: bool | None = None,
     ) -> Run:
@@ -193,6 +194,7 @@ class Run:
         """
         if self.kind == "launch":
             for_sweeps: dict[str, Any] = {"configs": configs, "cell": cell, "where": where, "engine": engine}
+            for_sweeps["max_failures"] = max_failures
             self._resume_job(
                 no_sync=no_sync, detach=detach or not wait, scheduler=scheduler, login=login, **for_sweeps
             )
@@ -208,6 +210,7 @@ class Run:
             login=login,
             no_sync=no_sync,
             detach=detach,
+            max_failures=max_failures,
         )
         options.update(_choice("resume", cell, where))
         self.detach()
@@ -248,8 +251,16 @@ class Run:
 
     @public
     def clean(self, *, force: bool = False, dry_run: bool = False) -> Cleaned:
-        """Removes the run from the nodes. Without `force`, a node keeps it if anything was not collected."""
-        return self._handle().clean(force, dry_run)
+        """Removes the run from the nodes. Without `force`, a node keeps it if anything was not collected.
+
+        The environments that nothing uses any more go too.
+        """
+        from .pruning import prune_environments
+
+        handle = self._handle()
+        cleaned = handle.clean(force, dry_run)
+        prune_environments(self._scope, [(handle.run, cleaned)], everywhere=False, dry_run=dry_run)
+        return cleaned
 
     @public
     def rows(self) -> list[dict[str, Any]]:

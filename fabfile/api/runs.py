@@ -32,25 +32,27 @@ class RunMethods(ClusterBase):
         """`Run.clean` for every finished run, and for every run that only the nodes have, by name."""
         from ..common.files import remove_tree
         from ..runs.folder import list_runs
+        from .handles import open_handle
+        from .pruning import prune_environments
         from .recovery import RunSearch
-        from .run import Run
 
         scope, search = self._scope, RunSearch(self._scope).ask_nodes()
         ended = {run.parts[0].id for run in search.missing if not run.is_alive}
         borrowed = [run for run in search.rebuild(lambda run: True) if run.id in ended]
-        cleaned = {}
+        cleaned = []
         for folder in list_runs(scope.inventory.project):
             if folder.finished or folder.info.get("recovered"):
-                cleaned[folder.name] = Run(scope, folder).clean(force=force, dry_run=dry_run)
+                cleaned.append((folder, open_handle(folder, scope).clean(force, dry_run)))
             else:
                 scope.say(f"{folder.name} has not finished, and is kept.")
+        prune_environments(scope, cleaned, everywhere=True, dry_run=dry_run)
         # These were deleted here and hold no results, so they do not come back just for being cleaned.
         for folder in borrowed:
             if folder.kind == "sweep" or dry_run:
                 remove_tree(str(folder.path))
         for folder in list_runs(scope.inventory.project)[-1:] if borrowed else ():
             folder.make_latest()
-        return cleaned
+        return {folder.name: each for folder, each in cleaned}
 
     @public
     def results(

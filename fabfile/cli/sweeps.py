@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .flags import Flags
 
 _DETACH = Flag("detach", "Return once the cells run. Attach again with watch.", bool, also=("launch",))
+_MAX_FAILURES = Flag("max-failures", "Stop the run once this many cells have failed.")
 _ENGINE = (
     Flag("engine", "What runs the cells: ssh (the default), slurm or dask."),
     Flag("scheduler", "Dask: the address of an existing cluster. Without it, one is started on the nodes."),
@@ -29,6 +30,7 @@ _ENGINE = (
     Flag("configs", "The sweep files, as in --configs a.yaml b.yaml.", list),
     Flag("plan", "Print each node's share and write the assignment. Contacts no node.", bool),
     _DETACH,
+    _MAX_FAILURES,
     *_ENGINE,
     INVENTORY,
     NODES,
@@ -41,7 +43,8 @@ def scatter(flags: Flags) -> int:
     cluster, configs = flags.cluster, flags.take("configs")
     if "plan" in flags:
         return _report_plan(
-            flags, cluster.plan(configs, **flags.arguments(without=["plan", "detach", "no_sync"]))
+            flags,
+            cluster.plan(configs, **flags.arguments(without=["plan", "detach", "no_sync", "max_failures"])),
         )
     arguments = flags.arguments()
     return _report_sweep(
@@ -68,6 +71,7 @@ def watch(flags: Flags) -> int:
     Flag("cell", "Only these cells, even if they were dropped.", list, needs_value=True),
     Flag("where", "Only the cells that meet a condition, even if they were dropped."),
     _DETACH,
+    _MAX_FAILURES,
     *_ENGINE,
     INVENTORY,
     NODES,
