@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.fields import as_text, field_text, name_of
+from ..protocol.sweep.function import KEYWORDS
+from ..protocol.sweep.journal import encode
 from ..protocol.sweep.plan import SeedRule
 from ..scheduling.cells import Needs
 from .seeds import canonical as canonical
@@ -45,6 +47,8 @@ class Cell:
             return as_text(self.params[field])
         if field in _BUILT_INS:
             return str(getattr(self, _BUILT_INS[field]))
+        if field == KEYWORDS:
+            return encode(self.params)
         if built_in := _built_in_of(field):
             return field_text(field, {built_in: getattr(self, _BUILT_INS[built_in])} | self.params)
         return field_text(field, self.params)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..common.command import fill_text
+from ..common.command import CommandSpec, fill_text
 from ..config.command_size import fields_of
 from ..config.fields import name_of
 from ..config.loader import load_foreign_yaml, load_yaml
@@ -17,6 +17,7 @@ from ..config.value import Section, Value
 from ..errors import Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import read_tags
+from ..protocol.sweep.function import KEYWORDS, WORKER_COMMAND, FunctionSpec
 from ..protocol.sweep.journal import FileSettings
 from ..scheduling.cells import Needs
 from .cell_check import FieldCheck, SizeCheck
@@ -29,6 +30,7 @@ _KEYS = (
     *("command", "name", "cost", "params", "grid", "cells", "sample", "expand", "outputs"),
     *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file", "collect"),
     *("seed", "seed_by", "inputs"),
+    *("function", "fresh"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
 _KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
@@ -93,8 +95,10 @@ def _read(
         document = load_yaml(source, path) if isinstance(source, Path) else source
         has_expand = "expand" in document.section(["expand"], others=True)
         ours = [key for key in _KEYS if not has_expand or key not in _THE_STUDYS_BESIDE_EXPAND]
+        if has_expand and ("command" in defaults or "command" in document.section(["command"], others=True)):
+            ours = [key for key in ours if key not in ("function", "fresh")]
         keys = document.section(ours, others=has_expand).over(defaults, merge=["env", "params", "slurm"])
-    command = keys.required("command")
+    command = _what_runs(keys, defaults)
     given = None if isinstance(source, Path) else source.plain()
     if "expand" in keys:
         contents = load_foreign_yaml(source, path) if isinstance(source, Path) else given
@@ -102,7 +106,12 @@ def _read(
     else:
         rows = from_grid(keys, room)
     params = {name for names in {tuple(row) for row in rows} for name in names}
-    settings = _file_settings(keys, command, params, say)
+    function = None
+    if "function" in keys:
+        from .function import read_function
+
+        function = read_function(keys, inventory.project.root, rows)
+    settings = _file_settings(keys, function, params, say)
     if "config" in set(settings["names"]) - params:
         if given is not None:
             raise command.error("uses {config}, but this sweep is a mapping, so there is no file to name")
@@ -111,6 +120,20 @@ def _read(
     outputs = [_output(item) for item in keys.or_blank("outputs").items()]
     cells = _cells(keys, path, rows, params, settings)
     return SweepFile(path, keys, cells, outputs, settings, given, _inputs(keys.or_blank("inputs")))
+
+
+def _what_runs(keys: Section, defaults: Section) -> Value:
+    """A file's own `command` or `function` wins over the default for the other. Errors name it as `command`."""
+    if "command" in keys and "function" in keys:
+        inherited = [key for key in ("command", "function") if keys[key] is defaults.get(key)]
+        if len(inherited) != 1:
+            raise keys["function"].error("takes the place of command, so give only one of them")
+        del keys[inherited[0]]
+    if "function" in keys:
+        keys["command"] = keys["function"]
+    elif "fresh" in keys and keys["fresh"] is not defaults.get("fresh"):
+        raise keys["fresh"].error("is for function. A command always gets a new process.")
+    return keys.required("command")
 
 
 def _inputs(value: Value) -> list[str]:
@@ -141,18 +164,26 @@ def _output(value: Value) -> str:
     return value.inner_path()
 
 
-def _file_settings(keys: Section, command_text: Value, params: set[str], say: Say) -> FileSettings:
+def _file_settings(
+    keys: Section, function: tuple[FunctionSpec, set[str]] | None, params: set[str], say: Say
+) -> FileSettings:
+    """`function` comes with the names of the values that it needs."""
     known = params | _KNOWN_EARLY | _KNOWN_ON_THE_NODE | {"name"}
     on_node = _KNOWN_ON_THE_NODE - params
-    command = compile_command(command_text, known, on_node)
-    command.warn(say)
+    if function:
+        spec: CommandSpec = WORKER_COMMAND
+        fields = (function[1] & known) | {KEYWORDS}
+    else:
+        command = compile_command(keys["command"], known, on_node)
+        command.warn(say)
+        spec, fields = command.spec, set(fields_of(command.spec))
     variables = keys.or_blank("env").variables()
     env = {name: compile_text(value, known, on_node) for name, value in variables.items()}
-    used = set(fields_of(command.spec)).union(*(parts[1::2] for parts in env.values()))
+    used = fields.union(*(parts[1::2] for parts in env.values()))
     # Other code asks whether `cell` or `config` is among the names, and `{cell:04d}` must count.
-    used |= (_KNOWN_EARLY - params) & {name_of(text, known) for text in used}
+    used |= (_KNOWN_EARLY - params) & {name_of(text, known) for text in used - {KEYWORDS}}
     settings: FileSettings = {
-        "command": command.spec,
+        "command": spec,
         "env": env,
         "names": sorted(used - on_node),
         "needs_out": "out" in used or "result_file" in keys,
@@ -161,6 +192,8 @@ def _file_settings(keys: Section, command_text: Value, params: set[str], say: Sa
         "retries": keys.read("retries", Value.integer, 0),
         "has_cost": "cost" in keys,
     }
+    if function:
+        settings["function"] = function[0]
     if "result_file" in keys:
         settings["result_file"] = _in_out(keys["result_file"], "a file inside {out}, such as metrics.json")
     if "collect" in keys:
@@ -180,8 +213,9 @@ def _cells(
     known = params | _KNOWN_EARLY | {"name"}
     title_fields = title[1::2]
     check_title = FieldCheck(keys["name"], title_fields, params, known) if "name" in keys else None
-    check_command = FieldCheck(keys["command"], settings["names"], params, known)
-    check_size = SizeCheck(keys["command"], settings["command"], settings["env"], settings["names"])
+    fields = [name for name in settings["names"] if name != KEYWORDS]
+    check_command = FieldCheck(keys["command"], fields, params, known)
+    check_size = SizeCheck(keys["command"], settings["command"], settings["env"], fields)
     seed_rule = read_seed_rule(keys, params)
     occurrences: Counter[str] = Counter()
     cells = []

@@ -30,12 +30,18 @@ def read_function(keys: Section, root: Path, rows: list[Params]) -> tuple[Functi
     else:
         base = root / cwd / where.replace(".", "/")
         path = next(filter(Path.is_file, [base / "__init__.py", base.with_suffix(".py")]), None)
-    keywords = _keywords(reference, path, where, name) if path else None
-    for params in dict.fromkeys(map(tuple, rows)) if keywords else ():
-        if keywords and (problem := mismatch(keywords, params)):
-            raise reference.error(f"{where}:{name} {problem}")
+    definition = _definition(reference, path, where, name) if path else None
+    shapes = dict.fromkeys(map(tuple, rows))
+    # The worker makes `out` itself, and only if it is wanted.
+    wanted = {extra for extra in EXTRAS if extra != "out" and not all(extra in shape for shape in shapes)}
+    if definition:
+        keywords = _keywords(definition)
+        for shape in () if definition.decorator_list else shapes:
+            if problem := mismatch(keywords, shape):
+                raise reference.error(f"{where}:{name} {problem}")
+        wanted &= {*keywords.names, *(["seed"] if definition.decorator_list else [])}
     spec = FunctionSpec(name=f"{where}:{name}", fresh=keys.read("fresh", Value.switch, False))
-    return spec, set(EXTRAS).intersection(keywords.names if keywords else EXTRAS)
+    return spec, wanted
 
 
 def _is_dotted(text: str) -> bool:
@@ -52,8 +58,8 @@ def _file(reference: Value, root: Path, cwd: str, where: str) -> Path:
     return root / inner
 
 
-def _keywords(reference: Value, path: Path, where: str, name: str) -> Keywords | None:
-    """None unless the name stands for one plain `def`."""
+def _definition(reference: Value, path: Path, where: str, name: str) -> _Definition | None:
+    """None unless the name stands for one `def`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -69,9 +75,11 @@ def _keywords(reference: Value, path: Path, where: str, name: str) -> Keywords |
         functions = (node.name for node in module.body if isinstance(node, _Definition | ast.ClassDef))
         raise reference.error(no_such_name(where, first, functions))
     node = found[0] if len(found) == 1 and first == name else None
-    if not isinstance(node, _Definition) or node.decorator_list or node not in module.body:
-        return None
-    arguments = node.args
+    return node if isinstance(node, _Definition) and node in module.body else None
+
+
+def _keywords(definition: _Definition) -> Keywords:
+    arguments = definition.args
     ordered = [*arguments.posonlyargs, *arguments.args]
     required = ordered[: len(ordered) - len(arguments.defaults)]
     required += [

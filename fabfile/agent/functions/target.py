@@ -50,9 +50,11 @@ class Target:
         details: Details = {"exit_code": 0}
         try:
             for extra in self._extras:
+                if extra in keywords:
+                    continue
                 if extra == "seed":
-                    keywords.setdefault(extra, int(values[extra]))
-                elif extra not in keywords:
+                    keywords[extra] = int(values[extra])
+                else:
                     os.makedirs(values[extra], exist_ok=True)
                     keywords[extra], details["files"] = pathlib.Path(values[extra]), True
             result = self._function(**keywords)

@@ -57,7 +57,7 @@ class FunctionAttempt(Attempt):
                 self.due = max(self.due, self._began + IMPORT_SECONDS)
                 worker.send([kind[0], folder], self._path + ".spec")
             own = {} if kind[2] is setup.env else {name: setup.env.get(name, "") for name in _CELLS_OWN}
-            worker.send([setup.values, own], self._path + ".call")
+            worker.send([{**setup.values, "out": self._path}, own], self._path + ".call")
         except OSError as error:
             self._end_family()
             self._not_started(error)

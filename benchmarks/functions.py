@@ -1,0 +1,102 @@
+"""Python calls, end to end, beside Dask and local joblib on as many slots."""
+
+import sys
+from typing import NamedTuple
+
+from support.dask import DaskCluster
+
+from .measure import Entry, Scoreboard
+from .rig import Rig, rig
+
+SLOTS = 2
+
+
+class Work(NamedTuple):
+    """`module`.py has `call(i)`, which is made for each i below `count`."""
+
+    title: str
+    module: str
+    source: str
+    count: int
+
+
+_T_TEST = """
+import numpy as np
+from scipy import stats
+
+def call(i):
+    rng = np.random.default_rng(i)
+    return float(stats.ttest_ind(rng.normal(size=200), rng.normal(size=200)).pvalue)
+"""
+SCIPY = Work("SciPy calls", "t_test", _T_TEST, 5_000)
+EMPTY = Work("Empty calls", "empty", "def call(i):\n    return i\n", 50_000)
+
+# The peers' programs do not import the module themselves, since a sweep's controller does not either.
+_CALL = """
+import importlib, sys
+module, count = sys.argv[1], int(sys.argv[2])
+def call(i, module=module): return importlib.import_module(module).call(i)
+"""
+_JOBLIB = f"""{_CALL}
+import joblib
+assert len(joblib.Parallel({SLOTS})(joblib.delayed(call)(i) for i in range(count))) == count
+"""
+_DASK = f"""{_CALL}
+import distributed
+with distributed.Client(sys.argv[3]) as client:
+    assert len(client.gather(client.map(call, range(count)))) == count
+"""
+
+
+def _function_cells(fleet: Rig, work: Work) -> Entry:
+    fleet.write("sweep.yaml", {"function": f"{work.module}.py:call", "grid": {"i": {"range": work.count}}})
+    return Entry(
+        lambda: fleet.fabfleet("scatter", "--configs", "sweep.yaml"),
+        fleet.start_afresh,
+        lambda: fleet.assert_all_ok(work.count),
+    )
+
+
+OURS = {"function cells": _function_cells}
+"""Each is held to the targets."""
+
+
+def calls(board: Scoreboard) -> None:
+    for work in (SCIPY, EMPTY):
+        with rig() as fleet:
+            seconds = _race(board, fleet, work)
+        for name in OURS:
+            board.at_least(f"{work.title}, {name}: rate ÷ Dask's", seconds["Dask"] / seconds[name], 2)
+            if work is SCIPY:
+                board.at_least(
+                    f"{work.title}, {name}: rate ÷ joblib's", seconds["joblib"] / seconds[name], 0.7
+                )
+
+
+def _race(board: Scoreboard, fleet: Rig, work: Work) -> dict[str, float]:
+    """Dask's cluster is up before its time begins, and has a process for each slot. Ours includes the login."""
+    fleet.grow(1, slots=SLOTS, python=sys.executable)
+    fleet.write(f"{work.module}.py", work.source)
+    (fleet.folder / "modules").mkdir()
+    (fleet.folder / f"modules/{work.module}.py").write_text(work.source)
+    env = {"PYTHONPATH": str(fleet.folder / "modules"), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    names = [f"dask{number}" for number in range(SLOTS)]
+    clusters: list[DaskCluster] = []
+
+    def program(source: str, *more: str) -> None:
+        fleet.start("-c", source, work.module, work.count, *more, program=[sys.executable]).finish(
+            timeout=None
+        )
+
+    entries = {name: make(fleet, work) for name, make in OURS.items()}
+    entries["joblib"] = Entry(lambda: program(_JOBLIB))
+    entries["Dask"] = Entry(
+        lambda: program(_DASK, clusters[0].address),
+        lambda: clusters.append(DaskCluster(fleet, names, threads=1, python=sys.executable, env=env)),
+        lambda: clusters.pop().stop(),
+    )
+    try:
+        return board.race(f"{work.count:,} {work.title}, {SLOTS} slots", entries)
+    finally:
+        for cluster in clusters:
+            cluster.stop()
