@@ -137,7 +137,7 @@ def test_a_finished_run_sorts_filters_plots_and_keeps_its_view_in_the_link(fleet
 @pytest.mark.parametrize("attached", [False, True], ids=["detached", "attached"])
 def test_a_running_sweep_is_watched_and_steered(fleet, trace, page, serve, attached):
     fleet.add_node("a", slots=2, gpus=["4", "5"])
-    curve = """echo '{"step": 1, "loss": 9}'; echo '{"step": 2, "loss": 5}'"""
+    curve = """echo '{"step": 1, "loss": 9}'; echo '{"step": 2, "loss": 5.'$i'}'"""
     sweep = trace.sweep(3, f"{curve}; {trace.gate('more')}; echo it grew; {trace.gate('gate$i')}", gpus=1)
     scatter = fleet.start("scatter", "--run", "r", "--configs", sweep, *[] if attached else ["--detach"])
     trace.wait_for("start", 2)
@@ -157,7 +157,7 @@ def test_a_running_sweep_is_watched_and_steered(fleet, trace, page, serve, attac
     page.get_by_role("button", name="Close").click()
     expect(page.get_by_text("controller attached" if attached else "detached")).to_be_visible()
     expect(row(page, "c2")).to_contain_text("running")
-    assert painted(page.get_by_role("region", name="Live curves"), "series0")
+    wait_until(lambda: painted(page.get_by_role("region", name="Live curves"), "series0"), "a curve")
     trace.open("gate1")
     expect(row(page, "c1").locator("td")).to_contain_text(["ok", "1", "1", "a"])
     expect(figure(page, "ETA")).to_have_text(re.compile(r"\d"))

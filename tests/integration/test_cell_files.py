@@ -155,7 +155,10 @@ def test_results_variables_and_logs_are_alike_on_every_engine(lan, engine):
         | {"env": {"PATH": "~/{v}:${PATH}"}},
         "missing": {"command": "echo 1", "result_file": "m.json"},
         "notice": {"command": ["{python}", "-c", "print('{\"a\": 1}'); print('bye')"]},
-        "slow": {"command": "{python} -c 'import time; print(\"early\"); time.sleep(600)'", "timeout": "3s"},
+        "slow": {
+            "command": ["{python}", "-c", "import time; print('early'); time.sleep(600)"],
+            "timeout": "3s",
+        },
     }
     paths = [lan.write(f"{name}.yaml", keys).name for name, keys in sweeps.items()]
     done = lan.run("scatter", "--configs", *paths, *engine, expect=1)

@@ -1,6 +1,7 @@
 """One contract, on every engine, each with its real scheduler."""
 
 import contextlib
+import inspect
 import socket
 import ssl
 import sys
@@ -12,7 +13,7 @@ from fabfile.scheduling.cells import Needs
 from fabfile.sweep.cells import Cell
 from support import processes
 from support.dask import DaskCluster
-from support.fleet import FABFLEET, REPOSITORY
+from support.fleet import FABFLEET
 from support.sweeps import Trace
 from support.waiting import need, wait_until
 
@@ -287,11 +288,9 @@ def test_our_own_dask_cluster_is_on_lan_addresses_behind_tls_and_survives_a_node
         address for address in listening if not address.startswith("127.") and not address.endswith(":22")
     ]
     assert {address.rpartition(":")[0] for address in exposed} == {lan.network.addresses["n1"]}
-    probe = (
-        f"import sys; sys.path[:0] = {[str(REPOSITORY), str(REPOSITORY / 'tests')]}; import test_engines as t"
-    )
+    probe = f"import socket, ssl\n{inspect.getsource(_try_to_connect)}\n"
     greetings = lan.run(
-        "-c", f"{probe}; print([t._try_to_connect(a) for a in {exposed}])", program=[sys.executable]
+        "-c", f"{probe}print([_try_to_connect(a) for a in {exposed}])", program=[sys.executable]
     )
     assert greetings.stdout.strip() == str([b""] * 3)  # scheduler, nanny and worker greet no stranger
     lan.servers["n2"].stop()

@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from fabfile.common import children, process_table
 from fabfile.common import processes as on_node
 from fabfile.inventory.inventory import Inventory
 from fabfile.transport import group
@@ -60,10 +61,13 @@ def test_a_node_needs_only_python_39(fleet, trace):
 def test_without_proc_processes_are_found_through_ps(monkeypatch, tmp_path):
     """The way that macOS takes."""
     monkeypatch.setattr(on_node, "HAS_PROC", False)
+    monkeypatch.setattr(process_table, "HAS_PROC", False)
     monkeypatch.chdir(tmp_path)
     mark, (reading, writing) = on_node.new_mark(), os.pipe()
     script = "trap '' TERM; (setsid sleep 600 & echo $!); exec sleep 600"
-    leader = on_node.spawn(["sh", "-c", script], {"PATH": os.defpath, mark: ""}, str(tmp_path), writing, 2)
+    leader = children.spawn(
+        ["sh", "-c", script], {"PATH": os.defpath, mark: ""}, str(tmp_path), writing, 2
+    ).pid
     escaped = int(os.read(reading, 100))
     identity = on_node.identify(leader)
     assert on_node.is_alive(identity) and not on_node.is_alive([leader, "another time", identity[2]])

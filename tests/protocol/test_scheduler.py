@@ -64,7 +64,13 @@ class Node:
         self.log_in()
         self.call(
             BeginRound(
-                settings={"round": 1, "code": "", "configs": [{"retries": 0}], "slots": slots, "gpus": []}
+                settings={
+                    "round": 1,
+                    "code": "",
+                    "configs": [{"retries": 0, "env": {}}],
+                    "slots": slots,
+                    "gpus": [],
+                }
             )
         )
         self.journal = Journal(self.session.kept["queue"].journal.folder)

@@ -27,7 +27,7 @@ from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import Cursor, QueuedCell, RoundRequest, round_on_node
 from ..programs import PACKAGE, PACKAGE_FOLDER, program
 from ..session import Session
-from ..sweep.batch import write_batch
+from ..sweep.batch import KEPT, write_batch
 from ..sweep.delivery import checked_offset, send_attempts, send_outputs
 from ..sweep.journal import FILE_NAME
 from ..sweep.status import journals_in
@@ -68,6 +68,7 @@ def submit(
         # Unless --export says otherwise, sbatch hands the job our value, which is extended already.
         extensions="".join(
             f'[ "${key}" = {quote(session.env[key])} ] || {{ {exports({key: value})}}}\n'
+            f'export {KEPT}{key}="${key}"\n'
             for key, value in extending.items()
         ),
         pythons=" ".join(map(quote, [python, own_python, "python3"])),

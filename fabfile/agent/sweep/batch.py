@@ -16,6 +16,8 @@ from ..reservations import Reservation, Reservations
 from .journal import Journal
 from .pool import Pool
 
+KEPT = "FABFLEET_KEPT_"
+"""It marks a copy of a variable. What starts Python, such as pyenv's shim, may change the variable itself."""
 DROPPED_FILE = "dropped.json"
 """It lists the cells that a task must skip or end."""
 
@@ -55,6 +57,8 @@ def main() -> None:
     """The arguments are the folder and the node's name. Dask adds the folder of the reservations to share."""
     folder, node, *shared = sys.argv[1:]
     begin_batch(folder, node)
+    for name in [name for name in os.environ if name.startswith(KEPT)]:
+        os.environ[name.removeprefix(KEPT)] = os.environ.pop(name)
     if shared:
         # Dask's worker holds the other end of stdin, so the cell ends when that worker does.
         Pool(folder, Reservations(node, shared[0]), processes.new_mark(), parent_pipe=0).run()

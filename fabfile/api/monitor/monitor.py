@@ -107,7 +107,7 @@ class Monitor:
             if not folder.finished:
                 with self._view(folder) as view:
                     lines.append(self._line(view.folder, view))
-                    for row in map(view.row, view.running()):
+                    for row in map(view.row, sorted(view.running())):
                         shown = {key: row.get(key) for key in ("name", "age_s", "slow")}
                         work[row["node"]].append(shown | {"run": folder.name, "gpus": row.get("gpu_ids", [])})
             elif place < _RECENT_RUNS:
