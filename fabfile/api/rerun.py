@@ -1,0 +1,76 @@
+"""`Run.rerun`: runs rows again, round by round, and compares them."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from ..config.value import Value
+from ..deploy.sync import Sync
+from ..errors import InputError
+from ..runs.folder import RunFolder
+from ..sweep import rerun as steps
+from ..sweep import rerun_findings as findings
+from ..sweep.compare import Comparison
+from ..sweep.engines.base import Engine
+from ..sweep.history import RoundRecord
+from ..sweep.rerun_findings import ChangedData, Difference
+from ..sweep.store import Store
+from .base import Scope
+from .options import Options
+from .rounds import Begun, _choose_engine, start
+from .run import Run
+
+
+@dataclass
+class Rerun:
+    run: Run
+    """The new run, with its own rows, files and logs."""
+    cells: list[str]
+    changed_data: list[ChangedData]
+    differences: list[Difference]
+    notes: list[str]
+    node_errors: dict[str, str]
+
+    @property
+    def agree(self) -> bool:
+        return not self.differences
+
+
+def rerun(scope: Scope, folder: RunFolder, options: Options, progress: bool | None) -> Rerun:
+    if folder.info.get("executor"):
+        raise InputError(f"{folder.name} is an executor's run, whose calls only its program can make again")
+    original, inventory = Store(folder), scope.inventory
+    comparison = Comparison(options.read("tolerance", _tolerance, 0.0), options.or_blank("ignore").texts())
+
+    def engine_like(record: RoundRecord) -> Engine:
+        """That round's engine, with today's nodes."""
+        then = {"name": "ssh"} if scope.names_nodes else record["header"]["engine"]
+        return _choose_engine(scope, options, {key: then[key] for key in ("name", "login", "scheduler") if key in then})
+
+    rounds = steps.old_rounds(original, steps.choose_rows(original, options), engine_like)
+    sync = Sync(inventory, scope.say, say_left_out=False)
+    run = steps.create_run(inventory.project, folder, rounds[0].engine)
+    answer = Rerun(Run(scope, run), [cell.name for old in rounds for cell in old.cells], [], [], [], {})
+    changed: set[ChangedData] = set()
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(run.controlled(5))
+        store = Store(run)
+        for old in rounds:
+            steps.begin(store, original, old)
+            outcome = start(Begun(scope, store, old.engine, sync, lock), wait=True, progress=progress)
+            assert outcome
+            answer.run._after(outcome)
+            answer.node_errors |= outcome.status.node_errors
+            changed |= (own := findings.changed_data(original, store, old))
+            answer.differences += findings.differences(original, store, old, comparison)
+            answer.notes += findings.notes(original, old, inventory, sync, {each.path for each in own})
+    answer.differences += [Difference(None, *each) for each in comparison.outputs(folder.path, run.path)]
+    answer.changed_data = sorted(changed, key=lambda each: (each.path, each.node, str(each)))
+    return answer
+
+
+def _tolerance(value: Value) -> float:
+    if value.number() < 0:
+        raise value.error("must not be negative")
+    return value.number()
