@@ -46,7 +46,9 @@ def rerun(scope: Scope, folder: RunFolder, options: Options, progress: bool | No
     def engine_like(record: RoundRecord) -> Engine:
         """That round's engine, with today's nodes."""
         then = {"name": "ssh"} if scope.names_nodes else record["header"]["engine"]
-        return _choose_engine(scope, options, {key: then[key] for key in ("name", "login", "scheduler") if key in then})
+        return _choose_engine(
+            scope, options, {key: then[key] for key in ("name", "login", "scheduler") if key in then}
+        )
 
     rounds = steps.old_rounds(original, steps.choose_rows(original, options), engine_like)
     sync = Sync(inventory, scope.say, say_left_out=False)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ..sweep.listing import CellStatus, Listing
     from .jobs import StartedJob, WatchedJob
     from .output import OnOutput
+    from .rerun import Rerun
     from .rounds import Outcome
 
 
@@ -219,6 +220,27 @@ class Run:
             return self._after(start(begun, wait=wait, progress=progress))
 
     @public
+    def rerun(
+        self,
+        cell: Names | None = None,
+        *,
+        sample: int | None = None,
+        all: bool = False,
+        tolerance: float | None = None,
+        ignore: Names | None = None,
+        engine: str | None = None,
+        scheduler: str | None = None,
+        login: str | None = None,
+        progress: bool | None = None,
+    ) -> Rerun:
+        """Runs rows again in a new run, with their own code, environment and seed, and compares them."""
+        from .rerun import rerun
+
+        options = Options("rerun", cell=cell, sample=sample, all=all, tolerance=tolerance, ignore=ignore)
+        options.update(Options("rerun", engine=engine, scheduler=scheduler, login=login))
+        return rerun(self._scope, self._require("rerun", "sweep"), options, progress)
+
+    @public
     def collect(self, cell: str | None = None) -> RunStatus:
         """Fetches what has finished, and with `cell` all that this cell has left on the nodes. It is always safe."""
         name = Options("collect", cell=cell).optional("cell", Value.text)
@@ -264,7 +286,7 @@ class Run:
 
     @public
     def rows(self) -> list[dict[str, Any]]:
-        """The rows that have been collected, as in results.jsonl or benchmarks.jsonl."""
+        """The rows that have been collected, as in benchmarks.jsonl, or the current ones of results.jsonl."""
         from .tables import rows_of
 
         return list(rows_of(self._require("rows", "sweep", "bench")))

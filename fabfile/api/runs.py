@@ -126,11 +126,15 @@ def find_folder(
     stopped_too: bool = False,
 ) -> RunFolder:
     """Looks in results/, and asks the nodes only if the run is not there."""
-    from ..runs.folder import LATEST, find_run, is_run, list_runs
+    from ..runs.folder import LATEST, RunFolder, find_run, is_run, list_runs
 
     project = scope.inventory.project
     given = Options("open_run", run=name).get("run")
     named = given if given and given.text() != LATEST else None
+    if named and "/" in named.text() and is_run(path := Path(named.text()).expanduser()):
+        folder = RunFolder(path.resolve())
+        if folder.path.parent != project.results.resolve() and (not kinds or folder.kind in kinds):
+            return folder  # a copy from elsewhere
     if named:
         is_here = is_run(project.results / Path(named.text()).name)
     else:

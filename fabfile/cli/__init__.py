@@ -5,10 +5,38 @@ Each task imports what it needs when it runs, so that listing and completing tas
 
 from invoke.collection import Collection
 
-from . import cells, dashboard, files, health, nodes, remote, rental, results, runs, sweeps, training, workers
+from . import (
+    cells,
+    dashboard,
+    files,
+    health,
+    nodes,
+    remote,
+    rental,
+    rerun,
+    results,
+    runs,
+    sweeps,
+    training,
+    workers,
+)
 from .task import FleetTask
 
-_MODULES = (nodes, files, remote, sweeps, runs, cells, results, dashboard, workers, training, health, rental)
+_MODULES = (
+    nodes,
+    files,
+    remote,
+    sweeps,
+    rerun,
+    runs,
+    cells,
+    results,
+    dashboard,
+    workers,
+    training,
+    health,
+    rental,
+)
 
 ns = Collection(
     *(task for module in _MODULES for task in vars(module).values() if isinstance(task, FleetTask))

@@ -45,5 +45,7 @@ def rerun(flags: Flags) -> int:
         "node_errors": found.node_errors,
     }
     folder = os.path.relpath(found.run.folder)
-    flags.answer(document, rerun_text(len(found.cells), found.changed_data, found.differences, found.notes, folder))
+    flags.answer(
+        document, rerun_text(len(found.cells), found.changed_data, found.differences, found.notes, folder)
+    )
     return 0 if found.agree else 1

@@ -38,7 +38,9 @@ class Comparison:
         if was == now or (was != was and now != now):
             return True
         try:
-            return bool(self._tolerance) and math.isclose(was, now, rel_tol=self._tolerance, abs_tol=_NEXT_TO_ZERO)
+            return bool(self._tolerance) and math.isclose(
+                was, now, rel_tol=self._tolerance, abs_tol=_NEXT_TO_ZERO
+            )
         except OverflowError:
             return False
 
@@ -66,7 +68,10 @@ class Comparison:
             if self._is_ignored(name):
                 continue
             if old.get(name) != new.get(name):
-                yield f"the file {name}", *(f"a {each[name]}" if name in each else MISSING for each in (old, new))
+                yield (
+                    f"the file {name}",
+                    *(f"a {each[name]}" if name in each else MISSING for each in (old, new)),
+                )
             elif old[name] == "link":
                 if (before := os.readlink(was / name)) != (after := os.readlink(now / name)):
                     yield f"the link {name}", before, after
@@ -90,7 +95,9 @@ class Comparison:
         if not self._tolerance or was is None or now is None:
             return False
         old, new = _NUMBER.split(was), _NUMBER.split(now)
-        return old[::2] == new[::2] and all(map(self._are_close, map(float, old[1::2]), map(float, new[1::2])))
+        return old[::2] == new[::2] and all(
+            map(self._are_close, map(float, old[1::2]), map(float, new[1::2]))
+        )
 
     def outputs(self, was: Path, now: Path) -> Iterator[Mismatch]:
         """Each file that the rerun wrote must be one of the original's, or have only lines that those have.
@@ -118,7 +125,9 @@ class Comparison:
 
 
 def _files(folder: Path, globs: list[str] | None) -> dict[str, Kind]:
-    return {each.name: each.kind for each in walk(str(folder), globs) if each.matches and each.kind != "folder"}
+    return {
+        each.name: each.kind for each in walk(str(folder), globs) if each.matches and each.kind != "folder"
+    }
 
 
 def _versions(run: Path) -> dict[str, list[Path]]:

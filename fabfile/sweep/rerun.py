@@ -56,7 +56,9 @@ def choose_rows(store: Store, options: Section) -> list[int]:
     return numbers
 
 
-def old_rounds(store: Store, numbers: list[int], engine_like: Callable[[RoundRecord], Engine]) -> list[OldRound]:
+def old_rounds(
+    store: Store, numbers: list[int], engine_like: Callable[[RoundRecord], Engine]
+) -> list[OldRound]:
     """Checks that all of them can run, before any does."""
     by_round = defaultdict(list)
     for number in numbers:
@@ -114,7 +116,9 @@ def create_run(project: Project, original: RunFolder, engine: Engine) -> RunFold
     stem = re.sub(r"^\W|[^\w.+=@ -]", "_", original.name[:85])  # a copied folder may have any name
     names = (f"{stem}-rerun" + f"-{count}" * (count > 1) for count in itertools.count(1))
     given = Value(next(name for name in names if not (project.results / name).exists()), "--run")
-    run = RunFolder.create(project, given, "sweep", configs=[], engine=engine.settings, rerun_of=original.name)
+    run = RunFolder.create(
+        project, given, "sweep", configs=[], engine=engine.settings, rerun_of=original.name
+    )
     if latest.path.parent.resolve() == project.results.resolve():
         latest.make_latest()
     return run

@@ -49,12 +49,16 @@ def changed_data(original: Store, again: Store, old: OldRound) -> set[ChangedDat
     for number, own in zip(old.numbers, again.header["only"], strict=True):
         before = _source(header["engine"], original.records.verdicts[number].node)
         verdict = again.records.verdicts.get(own)
-        pairs |= {(before, after) for after in ([_source(old.engine.settings, verdict.node)] if verdict else now)}
+        pairs |= {
+            (before, after) for after in ([_source(old.engine.settings, verdict.node)] if verdict else now)
+        }
     large, found = original.code_of(header).large, set()
     for before, after in pairs:
         data = now.get(after, NodeData())
         was, inputs = then.get(before, NodeData()).get("inputs", {}), data.get("inputs", {})
-        found |= {ChangedData(path, after, large[path], hash) for path, hash in data.get("changed", {}).items()}
+        found |= {
+            ChangedData(path, after, large[path], hash) for path, hash in data.get("changed", {}).items()
+        }
         found |= {
             ChangedData(path, after, was.get(path), inputs.get(path))
             for path in was.keys() | inputs.keys()
@@ -86,7 +90,9 @@ def differences(original: Store, again: Store, old: OldRound, comparison: Compar
             yield Difference(was["name"], *mismatch)
 
 
-def notes(original: Store, old: OldRound, inventory: Inventory, sync: Sync, changed: set[str]) -> Iterator[str]:
+def notes(
+    original: Store, old: OldRound, inventory: Inventory, sync: Sync, changed: set[str]
+) -> Iterator[str]:
     """What else is not as it was. `changed` are the paths that have been named as changed data."""
     header = old.record["header"]
     if "lock" not in header and header["digest"] and old.record["setup"] != sync.setup_stamp:
