@@ -157,7 +157,7 @@ def _describe(path: Path) -> str:
 
 def _excerpts(was: bytes | None, now: bytes | None) -> tuple[str, str]:
     """Of long lines, the part where they begin to differ."""
-    same = len(os.path.commonprefix([was or b"", now or b""]))
+    same = len(os.path.commonprefix([was or b"", now or b""]))  # noqa: RUF071 (these are no paths)
     start = same - _LONGEST_SHOWN // 4 if same > _LONGEST_SHOWN // 2 else 0
 
     def shown(line: bytes | None) -> str:
