@@ -21,6 +21,7 @@ from ..sweep.engines.base import ENGINES, Engine, make_engine
 from ..sweep.live import running_nodes
 from ..sweep.outlook import Watcher
 from ..sweep.power_cut import check_after_restart
+from ..sweep.renames import locate
 from ..sweep.rounds import Round, Subset
 from ..sweep.selection import Selection
 from ..sweep.store import Store
@@ -110,16 +111,20 @@ def _read_round(engine: Engine, configs: list[Value], options: Options) -> Round
 
 def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
     run = store.run
+    if "rerun_of" in run.info:
+        raise InputError(f"{run.name} is a rerun, which today's code must not join. Use rerun again.")
     earlier = store.header["engine"] if store.round else run.info["engine"]
     engine = _choose_engine(scope, options, earlier)
     if engine.settings["name"] != earlier["name"] and not run.finished:
         raise InputError(
             f"{run.name} may still be running on {earlier['name']}. Stop it before changing engines."
         )
-    mappings, root = run.info.get("mappings", {}), scope.inventory.project.root
+    mappings = run.info.get("mappings", {})
     stored = [
-        Value.of(mappings[path], path) if path in mappings else Value(str(root / path), run.name)
-        for path in run.info["configs"]
+        Value.of(mappings[path], path)
+        if path in mappings
+        else Value(str(locate(store, scope.inventory, path)), run.name)
+        for path in (() if "configs" in options else run.info["configs"])
     ]
     configs = options.read("configs", Value.items, stored)
     if not configs:
@@ -128,9 +133,8 @@ def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
         )
     round = _read_round(engine, configs, options)
     is_subset = "cell" in options or "where" in options
-    round.begin(
-        store, functools.partial(_subset, scope, store, Selection.read(options)) if is_subset else None
-    )
+    choose = functools.partial(_subset, scope, store, Selection.read(options)) if is_subset else None
+    round.begin(store, choose, prune="prune" in options)
     if given := _mappings(round):
         run.update(**given)
     return round

@@ -178,6 +178,7 @@ class Run:
         *,
         cell: Names | None = None,
         where: str | None = None,
+        prune: bool = False,
         engine: str | None = None,
         scheduler: str | None = None,
         login: str | None = None,
@@ -189,13 +190,15 @@ class Run:
     ) -> Run:
         """Runs every cell that is not ok, with today's files, code and nodes. It returns as `scatter` does.
 
-        `cell` and `where` choose some of them, and are the only way to run dropped cells again.
+        `cell` and `where` choose some of them, and are the only way to run dropped cells again. `prune` moves
+        the rows that are no longer current to a file of their own.
 
         A launch starts again from its checkpoint. Without `wait` it is detached.
         """
         if self.kind == "launch":
             for_sweeps: dict[str, Any] = {"configs": configs, "cell": cell, "where": where, "engine": engine}
             for_sweeps["max_failures"] = max_failures
+            for_sweeps["prune"] = prune
             self._resume_job(
                 no_sync=no_sync, detach=detach or not wait, scheduler=scheduler, login=login, **for_sweeps
             )
@@ -206,6 +209,7 @@ class Run:
         options = Options(
             "resume",
             configs=configs,
+            prune=prune,
             engine=engine,
             scheduler=scheduler,
             login=login,

@@ -70,6 +70,7 @@ def watch(flags: Flags) -> int:
     Flag("configs", "Other sweep files than the run's own.", list),
     Flag("cell", "Only these cells, even if they were dropped.", list, needs_value=True),
     Flag("where", "Only the cells that meet a condition, even if they were dropped."),
+    Flag("prune", "Move the rows that the sweep files no longer have to pruned.jsonl and pruned.csv.", bool),
     _DETACH,
     _MAX_FAILURES,
     *_ENGINE,

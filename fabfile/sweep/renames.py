@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..common.large_files import sha256_of
 from ..deploy.tree import Tree
-from ..errors import Say
+from ..errors import InputError, Say
 from ..inventory.inventory import Inventory
 from ..protocol.sweep.journal import FileSettings
 from .files import SweepFile
@@ -28,14 +28,17 @@ def file_hashes(files: list[SweepFile], root: Path) -> dict[str, str]:
 def locate(store: Store, inventory: Inventory, path: str) -> Path:
     """Where one of the run's sweep files is. If it has gone, that is the only other file with its content."""
     root = inventory.project.root
-    if (root / path).exists() or not (wanted := _hashes(store).get(path)):
+    if (root / path).exists():
         return root / path
+    wanted = _hashes(store).get(path)
     suffixes = {".yaml", ".yml", Path(path).suffix}
     others = (each for each in Tree(inventory).files if each not in store.header["configs"])
     same = [
         each for each in others if Path(each).suffix in suffixes and sha256_of(str(root / each)) == wanted
     ]
-    return root / (same[0] if len(same) == 1 else path)
+    if len(same) != 1:
+        raise InputError(f"the sweep file {path} has gone. If it has a new name, give that with --configs.")
+    return root / same[0]
 
 
 def find_renames(store: Store, files: list[SweepFile], root: Path, say: Say) -> dict[str, str]:
