@@ -146,8 +146,8 @@ def _who_gets_the_change(store: Store) -> str:
     is_slurm = store.header["engine"]["name"] == "slurm"
     late = "with the others of their Slurm tasks" if is_slurm else "or start before their node hears of this"
     return (
-        f"Cells that are ok keep their results. The run has not been seen to end: cells that are running, {late}, finish "
-        "without the change, and each row's round and code show which. To end them instead, use stop and then resume."
+        f"Cells that are ok keep their results. The run may still be going: cells that are running, {late}, "
+        "finish without the change, and each row's round and code show which. To end them, use stop and then resume."
     )
 
 
