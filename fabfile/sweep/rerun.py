@@ -128,6 +128,7 @@ def begin(store: Store, original: Store, old: OldRound) -> None:
     """Adds the cells to the rerun's `store`, in a round with the old one's code, lock and settings."""
     header, code = old.record["header"].copy(), original.code_of(old.record["header"])
     cells = [*store.cells, *old.cells]
+    header.pop("max_failures", None)
     header["round"] = store.round + 1
     header["engine"] = old.engine.settings
     header["digest"] = code.name

@@ -136,6 +136,8 @@ class Round:
             changes.append(f"The code has changed since this run began{commits}.")
         if old.get("environment") != new.get("environment"):
             changes.append("The environment has changed since this run began.")
+        if old.get("environment") != new.get("environment"):
+            changes.append("The environment has changed since this run began.")
         if changes:
             self.engine.say(" ".join([*changes, _who_gets_the_change(store)]))
 
