@@ -137,12 +137,15 @@ def send(pids: Iterable[int], number: int) -> None:
 class Ending:
     """Asks a family to end, and kills what is left of it after `grace`. It never waits."""
 
-    def __init__(self, leaders: Iterable[int], mark: str | None, grace: float = GRACE) -> None:
+    def __init__(
+        self, leaders: Iterable[int], mark: str | None, grace: float = GRACE, *, was_asked: bool = False
+    ) -> None:
+        """With `was_asked` somebody else has sent SIGTERM already."""
         self._leaders = list(leaders)
         self._mark = mark
         self._grace = grace
         self._kill_at = time.monotonic() + grace
-        self._was_asked = self._over = False
+        self._was_asked, self._over = was_asked, False
         # Members are remembered, since a child is no longer found through a parent that has ended.
         self._known: dict[int, str] = {}
         self.is_over()

@@ -151,6 +151,8 @@ class CheckpointLink:
         if any(outcomes):
             copy.note(work)
             log.debug("%s: fetched the checkpoint of %s", self._source, copy.name)
+        else:
+            log.debug("%s: %s is saving, so its checkpoint is fetched later", self._source, copy.name)
         return any(outcomes)
 
     def _warn(self, copy: _Copy, error: Exception) -> None:

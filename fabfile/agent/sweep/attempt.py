@@ -30,6 +30,11 @@ _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 class Attempt:
+    grace: float | None = None
+    """It is set for a cell that may save when it gets SIGTERM, and then exit with any status."""
+    has_had_sigterm = False
+    """From Slurm. A second one would interrupt the save."""
+
     def __init__(self, path: str, mark: str, timeout: float | None, result_file: str | None) -> None:
         self.pid = 0
         self.process: processes.Identity | None = None
@@ -105,16 +110,23 @@ class Attempt:
         self._exited = time.monotonic()
         self._details.update({"exit_code": code, "wall_s": round(self._exited - self._began, 4)})
         if not self._ending:
-            self.due = self._exited + 0.5
+            is_killed = code in _SHUTDOWN_CODES or self.grace is None
+            self.due = self._exited + (0.5 if is_killed else min(0.5, self._details["wall_s"] / 4))
 
     def abort(self, status: Status) -> None:
         """Ends it, unless it has ended of its own accord."""
-        if self._status is None and self._details.get("exit_code", _SHUTDOWN_CODES[0]) in _SHUTDOWN_CODES:
+        may_have_saved = self.grace is not None and not self._ending
+        is_cut_short = self._details.get("exit_code", _SHUTDOWN_CODES[0]) in _SHUTDOWN_CODES or may_have_saved
+        if self._status is None and is_cut_short:
             self._status = status
             self._end_family()
 
     def _end_family(self) -> None:
-        self._ending = self._ending or processes.Ending([self.pid] if self.pid else [], self._mark)
+        if self.grace is None or self._status is None or self._ending:
+            self._ending = self._ending or processes.Ending([self.pid] if self.pid else [], self._mark)
+        else:
+            leaders = [self.pid] if self.pid else []
+            self._ending = processes.Ending(leaders, self._mark, self.grace, was_asked=self.has_had_sigterm)
         self.due = 0
 
     def advance(self, now: float) -> bool:
@@ -125,7 +137,9 @@ class Attempt:
                 self.abort("timeout")
         elif not self._ending:
             # A killed cell waits a moment, since a shutdown's or a scheduler's signal may reach us next.
-            quiet = not self.pipes and self._details["exit_code"] not in _SHUTDOWN_CODES
+            quiet = (
+                not self.pipes and self._details["exit_code"] not in _SHUTDOWN_CODES and self.grace is None
+            )
             if quiet and self._details["wall_s"] < _LONG and not _group_exists(self.pid):
                 return True
             if quiet or now >= self.due:

@@ -4,26 +4,63 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...common import processes
 from ...common.files import read_json
-from ...protocol.sweep.journal import RoundSettings, add_event, read_queued_cell
+from ...protocol.sweep.checkpoints import uses_checkpoints
+from ...protocol.sweep.journal import (
+    AttemptDetails,
+    RoundSettings,
+    add_event,
+    longest_grace,
+    read_queued_cell,
+)
 from ..reservations import Reservation, Reservations
 from .journal import Journal
 from .pool import Pool
 
 KEPT = "FABFLEET_KEPT_"
 """It marks a copy of a variable. What starts Python, such as pyenv's shim, may change the variable itself."""
+if TYPE_CHECKING:
+    from .requeue import Requeue
+
 DROPPED_FILE = "dropped.json"
 """It lists the cells that a task must skip or end."""
 
 
 class _TaskPool(Pool):
+    _requeue: Requeue | None = None
+
+    def run(self) -> None:
+        self._journal.catch_up()
+        files = self._journal.latest_round["configs"]
+        if uses_checkpoints(files):
+            from .requeue import Requeue
+
+            self._requeue = Requeue(self._journal, longest_grace(files))
+        super().run()
+        if self._lacking:
+            sys.exit(f"Slurm did not hand {', '.join(self._lacking)} to the job. See --export.")
+        if self._requeue:
+            self._requeue.after_pool()
+        self.announce_end(wait=True)
+
+    def _on_signal(self, *arguments: Any) -> None:
+        """Slurm sends SIGTERM to every process of the job. `stop` sends SIGINT to this one alone."""
+        super()._on_signal()
+        for attempt in self._attempts.values():
+            attempt.has_had_sigterm = arguments[0] == signal.SIGTERM
+
     def _turn(self, entry: Reservation) -> bool:
+        if self._requeue and self._stopping:
+            self._requeue.after_signal()
+        elif self._requeue and self._requeue.is_out_of_time():
+            self._stopping = True
         journal = self._journal
         dropped = journal.among(read_json(os.path.join(journal.folder, DROPPED_FILE), ()))
         if cells := [cell for cell in dropped if cell not in journal.cancelled]:
@@ -46,6 +83,10 @@ def write_batch(folder: str, settings: RoundSettings, cells: Iterable[Sequence[A
 def begin_batch(folder: str, node: str) -> None:
     journal = Journal(folder)
     journal.catch_up()
+    if "SLURM_RESTART_COUNT" in os.environ and uses_checkpoints(journal.latest_round["configs"]):
+        # However often it is preempted, the cell is not at fault.
+        note: AttemptDetails = {"note": "its task was requeued"}
+        journal.append([("end", journal.record(cell, "stopped", note)) for cell in journal.running])
     journal.lose_running("its task was interrupted")
     settings = journal.latest_round.copy()
     settings.update({"node": node, "values": {**settings["values"], "node": node}})

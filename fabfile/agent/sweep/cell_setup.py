@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from ...common.environment import extended, fill_variable
 from ...common.gpu_variables import gpu_variables
-from ...protocol.sweep.journal import QueuedCell
+from ...protocol.sweep.journal import AttemptDetails, QueuedCell, Status
+from ...protocol.sweep.passed import VARIABLE
 from ...scheduling.allocate import Allocation
 from .journal import Journal, attempt_path
+from .passed import missing_values, passed_values
 
 _THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -30,13 +32,43 @@ class CellSetups:
         self._journal = journal
         # Python would hold back what a cell prints to a pipe, and lose it when the cell is ended.
         self._inherited = {"PYTHONUNBUFFERED": "1", **os.environ}
+        self._inherited.pop(VARIABLE, None)
+        self._checkpoints: dict[int, tuple[str, AttemptDetails]] = {}
+        """By running cell, its folder and what its record will say of that."""
+
+    def lacks(self, queued: QueuedCell) -> list[str]:
+        """The names of its `pass_env` whose values this pool was not given."""
+        names = self._journal.file_settings(queued).get("pass_env")
+        return missing_values(names) if names else []
+
+    def begin_checkpoint(self, queued: QueuedCell) -> None:
+        from .checkpoints import begin_attempt
+
+        self._checkpoints[queued.cell] = begin_attempt(self._journal.folder, queued)
+
+    def end_checkpoint(self, cell: int, status: Status, details: AttemptDetails) -> None:
+        if begun := self._checkpoints.pop(cell, None):
+            from .checkpoints import note_ok
+
+            details.update(begun[1])
+            if status == "ok":
+                note_ok(begun[0])
 
     def of(self, queued: QueuedCell, attempt: str, allocation: Allocation) -> CellSetup:
         settings = self._journal.rounds[queued.round]
         config = self._journal.file_settings(queued)
         out = attempt_path(self._journal.folder, attempt)
         values = {**settings["values"], "out": out, "slot": str(allocation.slots[0]), **queued.values}
-        env = extended(self._inherited, settings["env"])
+        if "needs_checkpoint" in config:
+            from .checkpoints import checkpoint_path, run_folder_of
+
+            values["checkpoint"] = checkpoint_path(run_folder_of(self._journal.folder), queued.cell)
+        beneath = self._inherited
+        if "pass_env" in config:
+            beneath = beneath | {
+                name: text for name, text in passed_values().items() if name in config["pass_env"]
+            }
+        env = extended(beneath, settings["env"])
         for variable, parts in config["env"].items():
             env[variable] = fill_variable(variable, parts, values, env)
         threads = max(1, settings["cores"] * queued.slots // settings["slots"])

@@ -67,7 +67,7 @@ def announce_end(run_folder: str, round: int, ok: Set[int], failed: Set[int]) ->
 def announce_if_alone(run_folder: str, *, wait: bool) -> None:
     """For a pool that has ended. Slurm ends all that a task leaves behind, so a task must `wait`."""
     notice: Notice | None = read_json(f"{run_folder}/{NOTICE_FILE}")
-    if not notice or not notice["is_alone"] or os.path.exists(f"{run_folder}/peers/whole"):
+    if not notice or not notice["is_alone"]:
         return
     round, ok, failed = notice["round"], set(), set()
     # Slurm starts the last task last, so while any is left this usually ends at the first journal.

@@ -16,7 +16,8 @@ from ...common import processes
 from ...common.errors import RefusedError, StuckError
 from ...common.files import remove_file
 from ...protocol.request import handles
-from ...protocol.sweep.passed import VARIABLE, PassValues
+from ...protocol.sweep.journal import RoundSettings
+from ...protocol.sweep.passed import VARIABLE, PassValues, names_in
 from ...protocol.sweep.versions import FIRST_POOL_VERSION
 from ..reservations import Reservations
 from ..session import Session
@@ -25,7 +26,7 @@ _SIGNAL = signal.SIGURG
 """A pool that is still starting ignores it."""
 
 
-def _inherited() -> dict[str, str]:
+def passed_values() -> dict[str, str]:
     values: dict[str, str] = json.loads(os.environ.get(VARIABLE, "{}"))
     return values
 
@@ -35,16 +36,18 @@ def _socket_path(reservations: Reservations, pool: int) -> str:
     return os.path.join(os.path.dirname(reservations.folder), f"values-{pool}")
 
 
-def require_values(names: Iterable[str]) -> None:
+def missing_values(names: Iterable[str]) -> list[str]:
+    return sorted(set(names) - passed_values().keys())
+
+
+def require_values(settings: RoundSettings) -> None:
     """Call it before starting a pool."""
-    if missing := sorted(set(names) - _inherited().keys()):
+    if missing := missing_values(names_in(settings["configs"])):
         raise RefusedError(f"its cells wait for {', '.join(missing)}. Export that here, and run watch again.")
 
 
-def pool_values(reservations: Reservations) -> dict[str, str]:
-    """A pool calls it once. The dict changes when a controller hands over other values."""
-    values = _inherited()
-    os.environ.pop(VARIABLE, None)
+def accept_values(reservations: Reservations) -> None:
+    """From now on a controller can hand values to this pool."""
 
     def fetch(*_: object) -> None:
         import socket
@@ -52,10 +55,10 @@ def pool_values(reservations: Reservations) -> dict[str, str]:
         with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as link:
             link.settimeout(5)
             link.connect(_socket_path(reservations, os.getpid()))
-            values.update(json.loads(b"".join(iter(lambda: link.recv(2**16), b""))))
+            news = json.loads(b"".join(iter(lambda: link.recv(2**16), b"")))
+            os.environ[VARIABLE] = json.dumps(passed_values() | news)
 
     signal.signal(_SIGNAL, fetch)
-    return values
 
 
 @handles(PassValues)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common import children, processes
 from ...common.command import fill_command
-from ...common.files import free_bytes, remove_file, write_json
+from ...common.files import flush, free_bytes, remove_file, write_json
 from ...protocol.resources import Holding, Resources
 from ...protocol.sweep.journal import Event, FileSettings, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
@@ -24,6 +24,7 @@ from .admission import Admission
 from .attempt import DISK_FULL, Attempt
 from .cell_setup import CellSetup, CellSetups
 from .journal import Journal, attempt_path, new_start
+from .passed import accept_values
 
 if TYPE_CHECKING:
     from .workers import Workers
@@ -73,7 +74,10 @@ class Pool:
         """Those of the cells that have ended well since the last turn."""
         self._workers: Workers | None = None
         self._stopping = self._disk_full = False
+        self._lacking: list[str] = []
+        """The names of `pass_env` that keep the next cell from starting."""
         self._poller = select.poll()
+        accept_values(reservations)
         self._signals = processes.wake_on(signal.SIGTERM, signal.SIGINT, handler=self._on_signal)
         for fd in (self._signals, parent_pipe):
             if fd is not None:
@@ -121,6 +125,18 @@ class Pool:
             while self._pass_on_leases(entry):
                 self._wait(_LEASE_SECONDS)
 
+    def announce_end(self, *, wait: bool) -> None:
+        """Call it after `run`."""
+        if self._journal.rounds and any(
+            "notify" in (file or ()) for file in self._journal.latest_round["configs"]
+        ):
+            from .checkpoints import run_folder_of
+            from .notify import announce_if_alone
+
+            with contextlib.suppress(OSError):
+                flush(self._journal.fd)  # so that another task on NFS sees this one's end
+                announce_if_alone(run_folder_of(self._journal.folder), wait=wait)
+
     def _take_over(self, entry: Reservation) -> bool:
         """Waits until no older pool is draining this journal. Returns False if this one is stopped meanwhile."""
         journal = self._journal
@@ -159,7 +175,7 @@ class Pool:
                 if not heads or heads[0][2] != lease.size:
                     return False
                 queued = journal.cell_at(heads[0][1])
-                if not self._clear_gpus(queued, lease.allocation):
+                if self._setups.lacks(queued) or not self._clear_gpus(queued, lease.allocation):
                     return False
                 try:
                     journal.append([*self._unrecorded, new_start(queued.cell, lease.allocation.slots[0])])
@@ -183,6 +199,7 @@ class Pool:
         others = self._reservations.entries(without=self._mark) + self._reservations.elsewhere()
         self._disk_full = self._disk_full and free_bytes(journal.folder) < ROOM_TO_START
         now = time.time()
+        self._lacking = []
         expired = [cell for cell, (_, until) in journal.held.items() if until <= now]
         releases: list[Event] = [("release", expired)] if expired else []
         try:
@@ -195,7 +212,7 @@ class Pool:
         for cell, attempt in self._attempts.items():
             if self._stopping or cell in journal.cancelled:
                 attempt.abort("stopped")
-        halted = self._stopping or self._disk_full or journal.is_refused
+        halted = self._stopping or self._disk_full or journal.is_refused or bool(self._lacking)
         if self._workers:
             free_slots = journal.latest_round["slots"] - len(self._attempts)
             self._workers.tidy(free_slots, others_wait=any(other.get("wish") for other in others))
@@ -214,6 +231,9 @@ class Pool:
         if journal.is_refused or not (chosen := self._admission.next(self._holdings(idle=False), others)):
             return False
         queued, allocation = journal.cell_at(chosen[0]), chosen[1]
+        self._lacking = self._setups.lacks(queued)
+        if self._lacking:
+            return False
         if self._clear_gpus(queued, allocation):
             journal.append([new_start(queued.cell, allocation.slots[0])])
             # One that overtook a larger cell is counted by the admission each time.
@@ -236,6 +256,8 @@ class Pool:
         config = self._journal.file_settings(queued)
         name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
+        if "needs_checkpoint" in config:
+            self._setups.begin_checkpoint(queued)
         setup = self._setups.of(queued, name, allocation)
         if "function" in config:
             attempt = self._call(path, config, setup, allocation)
@@ -244,6 +266,8 @@ class Pool:
             env[self._mark] = name
             attempt = Attempt(path, f"{self._mark}={name}", config["timeout"], config.get("result_file"))
             attempt.start(fill_command(config["command"], values), env, cwd, config["needs_out"])
+        if "grace" in config or "needs_checkpoint" in config:
+            attempt.grace = config.get("grace", processes.GRACE)
         self._attempts[queued.cell], self._leases[queued.cell] = attempt, lease
         self._held[queued.cell] = {"process": attempt.process, **allocation.holding()}
         for pipe in attempt.pipes:
@@ -302,6 +326,8 @@ class Pool:
         for pipe in attempt.pipes:
             self._forget_pipe(pipe)
         status, details = attempt.conclude()
+        if attempt.grace is not None:
+            self._setups.end_checkpoint(cell, status, details)
         if status == "ok":
             self._freed.append((lease, holding))
         self._disk_full = self._disk_full or details.get("note") == DISK_FULL
@@ -311,4 +337,6 @@ class Pool:
 def main() -> None:
     folder, alias, mark = sys.argv[1:]
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    Pool(folder, Reservations(alias), mark).run()
+    pool = Pool(folder, Reservations(alias), mark)
+    pool.run()
+    pool.announce_end(wait=False)

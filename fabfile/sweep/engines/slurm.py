@@ -273,7 +273,7 @@ def _ask_to_end(slurm: Slurm, store: Store, grace: float) -> None:
             ids = [job for where, job in running if where == cluster]
             with contextlib.suppress(SlurmError):  # one has ended meanwhile
                 slurm.run(
-                    "scancel", "--quiet", "--batch", "--signal=TERM", *ids, env={CLUSTER_VARIABLE: cluster}
+                    "scancel", "--quiet", "--batch", "--signal=INT", *ids, env={CLUSTER_VARIABLE: cluster}
                 )
         asked |= running
         time.sleep(pause := min(5, pause * 1.5))

@@ -13,8 +13,8 @@ import time
 
 from ...common import children
 from ...common.errors import describe
-from ..sweep.checkpoints import checkpoint_path, has_files, run_folder_of, work_in
-from ..sweep.journal import Journal
+from .checkpoints import checkpoint_path, has_files, run_folder_of, work_in
+from .journal import Journal
 
 _SPARE_SECONDS = 10
 
