@@ -60,6 +60,7 @@ class Outcome:
 
 @contextlib.contextmanager
 def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]:
+    scope = scope.passing()
     engine = _choose_engine(scope, options, {})
     given = Options("scatter", configs=configs).required("configs").items()
     round = _read_round(engine, given, options)
@@ -71,6 +72,7 @@ def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]
         configs=paths,
         engine=engine.settings,
         **_mappings(round),
+        **({"pass_env": scope.pass_env} if scope.pass_env else {}),
     )
     with contextlib.ExitStack() as lock:
         lock.enter_context(folder.controlled(5))
@@ -113,6 +115,7 @@ def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
     run = store.run
     if "rerun_of" in run.info:
         raise InputError(f"{run.name} is a rerun, which today's code must not join. Use rerun again.")
+    scope = scope.passing(run.info.get("pass_env", ()))
     earlier = store.header["engine"] if store.round else run.info["engine"]
     engine = _choose_engine(scope, options, earlier)
     if engine.settings["name"] != earlier["name"] and not run.finished:
@@ -137,6 +140,8 @@ def _begin_again(scope: Scope, store: Store, options: Options) -> Round:
     round.begin(store, choose, prune="prune" in options)
     if given := _mappings(round):
         run.update(**given)
+    if scope.pass_env:
+        run.update(pass_env=scope.pass_env)
     return round
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..reports.text import plural
 from .console import say
-from .task import INTERRUPTED, INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, RUN, Flag, task
+from .task import ENV, INTERRUPTED, INVENTORY, JSON, NEW_RUN, NO_SYNC, NODES, RUN, Flag, task
 from .training import resume_job, watch_job
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ _ENGINE = (
     _DETACH,
     _MAX_FAILURES,
     *_ENGINE,
+    ENV,
     INVENTORY,
     NODES,
     NEW_RUN,
@@ -74,6 +75,7 @@ def watch(flags: Flags) -> int:
     _DETACH,
     _MAX_FAILURES,
     *_ENGINE,
+    ENV,
     INVENTORY,
     NODES,
     RUN,

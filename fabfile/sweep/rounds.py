@@ -11,6 +11,7 @@ from ..config.value import Value
 from ..deploy.frozen import freeze
 from ..deploy.sync import Sync
 from ..errors import Say
+from ..inventory.passed import passed_values
 from ..protocol.sweep.plan import FoundCode, PlanHeader
 from .cells import MAX_CELLS, Cell, Namer
 from .code import copy_name
@@ -47,6 +48,7 @@ class Round:
     @classmethod
     def read(cls, engine: Engine, configs: list[Value], *, no_sync: bool, detach: bool) -> "Round":
         files = read_sweep_files(configs, engine.inventory, engine.say)
+        passed_values(name for file in files for name in file.settings.get("pass_env", ()))
         engine.check(files, detach=detach, no_sync=no_sync)
         sync = None if no_sync else Sync(engine.inventory, engine.say, also=_shipped(files))
         return cls(engine, files, sync, choose_lock(engine.inventory, engine.settings, sync, engine.say))
