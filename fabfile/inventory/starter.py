@@ -93,7 +93,7 @@ def write_starter_files(folder: Path, hostfile: Path | None, say: Say) -> tuple[
             kept.append(name)
     if environment and FILE_NAME in written:
         say(f"The nodes will build their environment from {environment}.")
-    elif environment and b"environment:" not in (folder / FILE_NAME).read_bytes():
+    elif environment and not re.search(rb"(?m)^[^#\n]*\benvironment:", (folder / FILE_NAME).read_bytes()):
         say(
             f"To build {environment} on the nodes, write in {FILE_NAME}: project: {{environment: {environment}}}"
         )

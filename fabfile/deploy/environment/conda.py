@@ -170,7 +170,10 @@ class Conda:
                 virtual_packages=self._virtual_packages(platforms),
                 constraints=[f"{name} =={version}" for name, version in versions.items()],
             )
-            return list(self._rattler.PackageRecord.sort_topologically(records))
+            by_name = {record.name.normalized: record for record in records}
+            return [
+                by_name[r.name.normalized] for r in self._rattler.PackageRecord.sort_topologically(records)
+            ]
 
         return self._wait(work)
 

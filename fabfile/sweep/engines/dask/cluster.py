@@ -3,11 +3,10 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....config.placeholders import Command
-from ....deploy.sync import Sync, preparing
 from ....errors import FleetError, NodeError, Say
 from ....gang.addresses import find_addresses
 from ....gang.gang import Gang
@@ -17,6 +16,7 @@ from ....inventory.node import Node
 from ....protocol.facts import GetLoginAddress
 from ....protocol.sweep.dask_version import GetDaskVersion
 from ....protocol.sweep.dask_worker import NODE_VARIABLE, OwnNode
+from ....transport.agent_client import AgentClient
 from ....transport.group import in_parallel
 from ....transport.sessions import SessionPool
 from .versions import mismatch, own_version
@@ -46,14 +46,16 @@ asyncio.run(serve())
 
 
 class OwnCluster:
-    def __init__(self, inventory: Inventory, nodes: list[Node], sync: Sync | None, say: Say) -> None:
+    def __init__(
+        self, inventory: Inventory, nodes: list[Node], prepare: Callable[[AgentClient], None], say: Say
+    ) -> None:
         import distributed
 
         self.security = distributed.Security.temporary()  # type: ignore[no-untyped-call]
         self.failures: dict[str, str] = {}
         self.sizes: dict[str, int] = {}
         """The slots of each node whose worker runs."""
-        self._sessions = SessionPool(nodes, inventory.ssh, preparing(sync))
+        self._sessions = SessionPool(nodes, inventory.ssh, prepare)
         self.nodes = self._sessions.nodes
         self._say = say
         self._gangs: dict[str, Gang] = {}

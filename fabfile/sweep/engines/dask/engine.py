@@ -18,6 +18,7 @@ from ....protocol.sweep.delivery import LOG_NAME
 from ....runs.handle import Cleaned
 from ....scheduling.cells import Needs
 from ...code import whole_archive
+from ...environment import RoundEnvironment
 from ...files import SweepFile
 from ...store import Store
 from .. import journals
@@ -82,7 +83,10 @@ class DaskEngine(Engine):
         from .cluster import OwnCluster
 
         nodes = self.inventory.chosen(self.settings)
-        cluster = OwnCluster(self.inventory, nodes, sync, self.say)
+        environment = RoundEnvironment(store, self.inventory, sync, self.say)
+        cluster = OwnCluster(
+            self.inventory, nodes, lambda agent: environment.prepare(agent, sync, None), self.say
+        )
         with cluster.running() as address, self._client(address, cluster.security) as client:
             Feeder(client, store, code, {}, _placement(store, cluster), self.say).run(tick)
         return cluster.failures
