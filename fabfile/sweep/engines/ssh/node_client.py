@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....debug import log, start_thread
-from ....deploy.sync import require_python
 from ....errors import NodeError, UnreachableError
 from ....protocol.sweep.plan import PlanHeader
 from ....protocol.sweep.queue import BeginRound, Exchange, QueueOrders, Settle
@@ -168,9 +167,7 @@ class NodeClient:
         log.debug("%s: preparing round %d", alias, header["round"])
         self._is_supplying = True
         try:
-            if has_code:
-                require_python(agent)
-            code = supply.folder(alias) if has_code else supply.supply(agent, alias)
+            code = supply.restore(agent, alias) if has_code else supply.supply(agent, alias)
             if self._context.feed:
                 self._context.feed.prepare(agent)
             agent.call(
