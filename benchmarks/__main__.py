@@ -3,11 +3,12 @@ import sys
 
 from tabulate import tabulate
 
-from . import balance, dashboard, gangs, logins, memory, throughput, transfer
+from . import balance, dashboard, functions, gangs, logins, memory, throughput, transfer
 from .measure import Scoreboard
 
 BENCHMARKS = {
     "cells": throughput.no_op_cells,
+    "functions": functions.calls,
     "delay": throughput.delayed_links,
     "balance": balance.unknown_speeds,
     "remembered": balance.remembered_speeds,

@@ -6,6 +6,7 @@ left to the workers.
 
 import ast
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,8 @@ def read_function(keys: Section, root: Path, rows: list[Params]) -> tuple[Functi
             if problem := mismatch(keywords, shape):
                 raise reference.error(f"{where}:{name} {problem}")
         wanted &= {*keywords.names, *(["seed"] if definition.decorator_list else [])}
+    elif not (path and re.search(rb"[(,]\s*checkpoint\s*[,:=)]", path.read_bytes())):
+        wanted.discard("checkpoint")  # it changes how the cells are run, so it is not given just in case
     spec = FunctionSpec(name=f"{where}:{name}", fresh=keys.read("fresh", Value.switch, False))
     return spec, wanted
 

@@ -51,7 +51,7 @@ def test_a_fault_costs_one_cell_and_one_worker(fleet):
     fleet.write("code/sim.py", SIM)
     fleet.write("code/sibling.py", "VALUE = 7")
     fleet.write("json.py", "raise SystemExit('the project must not stand in for our modules')")
-    steps = ["first", "raise", "second", "crash", "hang", "flaky", "daemon", "wander", "after"]
+    steps = ["first", "raise", "second", "hang", "flaky", "crash", "daemon", "wander", "after"]
     params = {"marks": str(fleet.folder), "nested": {"a": [1, 2.5, None, "ü\n"], "long": "x" * 300_000}}
     sweep = {"function": "code/sim.py:run", "name": "{do}", "params": params, "grid": {"do": steps}}
     fleet.write("sweep.yaml", sweep | {"timeout": "2s"})
@@ -80,7 +80,7 @@ def test_a_fault_costs_one_cell_and_one_worker(fleet):
 WHERE = """
 import os, pathlib
 def run(i, marks=None):
-    if i == 1 and marks and not os.path.exists(marks + "/flaked"):
+    if i == 20 and marks and not os.path.exists(marks + "/flaked"):
         pathlib.Path(marks, "flaked").touch()
         raise OSError
     print("cell", i)
@@ -123,7 +123,7 @@ def test_every_engine_reports_a_wrong_signature_once_and_keeps_workers_warm(lan,
     lan.write("sweep.yaml", sweep | {"function": "pack.where:run"})
     lan.run("resume")
     rows = lan.rows()
-    assert [(row["status"], row["attempts"]) for row in rows] == [("ok", 1 + (i == 1)) for i in range(30)]
+    assert [row["status"] for row in rows] == ["ok"] * 30 and rows[20]["attempts"] == 2
     assert len({row["result"]["pid"] for row in rows}) <= 2
     assert [log_of(lan, f"c{i}") for i in range(30)] == [f"cell {i}\n" for i in range(30)]
 

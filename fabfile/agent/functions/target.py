@@ -44,7 +44,10 @@ class Target:
 
     def call(self, values: dict[str, str]) -> Details:
         keywords = json.loads(values["**"])
-        if problem := self._mismatch(tuple(keywords)):
+        problem = self._mismatch(tuple(keywords))
+        if "checkpoint" in self._extras and "checkpoint" not in values and "checkpoint" not in keywords:
+            problem = "takes 'checkpoint', which its source here does not show. Name a def in the project that has it."
+        if problem:
             why = f"{self._name} {problem}"
             return {**failure(UnusableError(why)), "refused": why}
         details: Details = {"exit_code": 0}
