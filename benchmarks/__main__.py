@@ -3,7 +3,7 @@ import sys
 
 from tabulate import tabulate
 
-from . import balance, dashboard, functions, gangs, logins, memory, throughput, transfer
+from . import balance, dashboard, functions, gangs, logins, memory, packing, throughput, transfer
 from .measure import Scoreboard
 
 BENCHMARKS = {
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "delay": throughput.delayed_links,
     "balance": balance.unknown_speeds,
     "remembered": balance.remembered_speeds,
+    "packing": packing.mixed_memory,
     "memory": memory.large_runs,
     "exec": logins.execute,
     "list": logins.list_tasks,

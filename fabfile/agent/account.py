@@ -68,9 +68,12 @@ def _workdir(path: str) -> str:
     return os.path.join(path, "").rpartition("/.fabfleet/")[0]
 
 
+def is_sibling(entry: Entry, node: NodeSize, folder: str) -> bool:
+    """Whether it works on another node of our own hosts.yaml."""
+    return are_siblings(Owner("", node, []), _owner(entry, node, folder, 0))
+
+
 def entries_in_the_way(session: Session, reservations: Reservations) -> list[Entry]:
     """The node's own entries, and those of other inventories on its machine. It takes the lock."""
-    node = size_of(session, 0, [])
-    me = Owner("", node, [])
     found = reservations.reap() + reservations.elsewhere()
-    return [entry for entry in found if not are_siblings(me, _owner(entry, node, session.state, 0))]
+    return [entry for entry in found if not is_sibling(entry, size_of(session, 0, []), session.state)]

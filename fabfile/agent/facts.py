@@ -11,16 +11,22 @@ from ..common.processes import HAS_PROC, output_of
 from ..protocol.facts import CountBusySlots, GetFacts, GetLoginAddress, HasProgram, NodeFacts
 from ..protocol.gpus import Gpu
 from ..protocol.request import handles
+from .account import entries_in_the_way
+from .availability import why_closed
 from .reservations import Reservations, busy_slots
 from .session import Session
 
 
 @handles(GetFacts)
 def report(session: Session) -> NodeFacts:
-    total, available = _memory()
+    total, available = memory_mb()
+    reservations = Reservations(session.alias)
+    entries = entries_in_the_way(session, reservations)
     gpus = devices(session)
     return {
-        "busy": busy(session),
+        "busy": busy_slots(entries),
+        "closed": why_closed(reservations, session.sharing),
+        "waiting": sorted({why for entry in entries if (why := entry.get("waiting"))}),
         "load": round(os.getloadavg()[0], 2),
         "memory_mb": total,
         "memory_free_mb": available,
@@ -33,7 +39,7 @@ def report(session: Session) -> NodeFacts:
 
 @handles(CountBusySlots)
 def busy(session: Session) -> int:
-    return busy_slots(Reservations(session.alias).reap())
+    return busy_slots(entries_in_the_way(session, Reservations(session.alias)))
 
 
 @handles(GetLoginAddress)
@@ -62,7 +68,8 @@ def gpu_names(gpus: list[Gpu]) -> list[str]:
     return [gpu["name"] for gpu in gpus if gpu["parent"] is None]
 
 
-def _memory() -> tuple[int | None, int | None]:
+def memory_mb() -> tuple[int | None, int | None]:
+    """All of it, and what is available."""
     if HAS_PROC:
         with open("/proc/meminfo") as file:
             kilobytes = {line.split(":")[0]: int(line.split()[1]) for line in file}

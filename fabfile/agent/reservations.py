@@ -42,6 +42,10 @@ class Details(TypedDict, total=False):
     version: int
     wish: list[Any] | None
     """Since when the owner has waited, and the slots, GPUs and memory that it needs."""
+    waiting: str | None
+    """Why a pool's queued cells do not start."""
+    held_up: bool
+    """Whether they wait for more than the end of the pool's own cells."""
     node: NodeSize
     elsewhere: str
     """A reader adds it to an entry under another alias: the name of that alias's folder."""
@@ -64,6 +68,9 @@ class Reservations:
         self._mine = private_folder(os.path.join(base, f"fabfleet-{os.getuid()}"))
         self._name = f"ledger-{safe_name(alias)}{self._home}"
         self.folder = private_folder(os.path.join(self._mine, self._name))
+        self.alias = alias
+        self.drains = os.path.join(self._mine, f"drained{self._home}.json")
+        """The file that names the drained nodes of this machine."""
         self._machine_path = os.path.join(self._mine, f"machine{self._home}.lock")
         self._machine_lock = os.open(self._machine_path, os.O_RDWR | os.O_CREAT, 0o600)
         self._lock = os.open(os.path.join(self.folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
@@ -141,7 +148,11 @@ class Reservations:
 
     def touch(self) -> None:
         """Keeps cleaners of temporary folders away from a run that takes weeks."""
-        for path in [self._machine_path, *(f"{self.folder}/{name}" for name in os.listdir(self.folder))]:
+        for path in [
+            self._machine_path,
+            self.drains,
+            *(f"{self.folder}/{name}" for name in os.listdir(self.folder)),
+        ]:
             with contextlib.suppress(FileNotFoundError):
                 os.utime(path)
 

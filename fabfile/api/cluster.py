@@ -7,6 +7,7 @@ from .nodes import NodeMethods
 from .remote import RemoteMethods
 from .rental import RentalMethods
 from .runs import RunMethods
+from .sharing import SharingMethods
 from .sweeps import SweepMethods
 from .training import TrainingMethods
 from .workers import WorkerMethods
@@ -14,6 +15,7 @@ from .workers import WorkerMethods
 
 class Cluster(
     NodeMethods,
+    SharingMethods,
     FileMethods,
     RemoteMethods,
     SweepMethods,

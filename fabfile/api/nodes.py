@@ -46,6 +46,10 @@ class NodeStatus:
     speed: float | None
     """Of one slot, beside other nodes': as hosts.yaml gives it, or as sweeps have shown it."""
     top: list[TopProcess] | None
+    closed: str | None
+    """Why it starts no cell: it is drained, or outside its hours."""
+    waiting: list[str] | None
+    """Why the cells that are queued there do not start."""
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Outcome:
 def first_round(scope: Scope, configs: Any, options: Options) -> Iterator[Begun]:
     scope = scope.passing()
     engine = _choose_engine(scope, options, {})
+    engine.only_plans = "plan" in options
     given = Options("scatter", configs=configs).required("configs").items()
     round = _read_round(engine, given, options)
     paths = [file.path for file in round.files]

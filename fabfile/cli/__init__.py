@@ -16,6 +16,7 @@ from . import (
     rerun,
     results,
     runs,
+    sharing,
     sweeps,
     training,
     workers,
@@ -24,6 +25,7 @@ from .task import FleetTask
 
 _MODULES = (
     nodes,
+    sharing,
     files,
     remote,
     sweeps,

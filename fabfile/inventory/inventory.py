@@ -197,6 +197,8 @@ class Inventory:
             workdir=shared.workdir,
             python=shared.python,
             env=shared.env,
+            shared=shared.shared,
+            hours=shared.hours,
             pass_env=shared.pass_env,
             environment_place=shared.environment_place,
         )

@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from ..config.memory import read_memory
 from ..config.value import Section, Value
 from ..protocol.hello import Sharing
+from .hours import read_hours
 
 NODE_KEYS = (
     *("host", "user", "port", "identity", "proxy_jump", "lan_ip", "slots", "speed", "gpus"),
-    *("tags", "workdir", "python", "env", "local", "enabled"),
+    *("tags", "workdir", "python", "env", "local", "enabled", "memory", "shared", "hours"),
 )
 MAX_SLOTS = 4096
-_NEWER_KEYS = ("proxy_jump", "inventory")
+_NEWER_KEYS = ("proxy_jump", "memory", "shared", "hours", "inventory")
 """Version 0.1 cannot read a run whose nodes have them."""
 
 
@@ -39,6 +41,10 @@ class Node:
     enabled: bool = True
     proxy_jump: str | None = None
     """The value of ssh's ProxyJump option."""
+    memory: int | None = None
+    """In MiB. None stands for all that the machine has."""
+    shared: bool = False
+    hours: list[str] = field(default_factory=list)
     inventory: str = field(default="", compare=False, repr=False)
     """What the nodes of one hosts.yaml have in common."""
     pass_env: tuple[str, ...] = field(default=(), compare=False, repr=False)
@@ -48,7 +54,7 @@ class Node:
 
     @property
     def sharing(self) -> Sharing:
-        return {"inventory": self.inventory} if self.inventory else {}
+        return cast(Sharing, {key: value for key in Sharing.__annotations__ if (value := getattr(self, key))})
 
     def as_json(self) -> dict[str, Any]:
         keys = asdict(self) | {"inventory": ""}
@@ -75,6 +81,9 @@ def read_node(alias: str, keys: Section, folder: Path, workdir: str) -> Node:
         env=keys.read("env", Value.env, {}),
         local=keys.read("local", Value.switch, False),
         enabled=keys.read("enabled", Value.switch, True),
+        memory=keys.optional("memory", _memory),
+        shared=keys.read("shared", Value.switch, False),
+        hours=keys.read("hours", read_hours, []),
     )
 
 
@@ -122,6 +131,10 @@ def _path(value: Value) -> str:
 
 def _slots(value: Value) -> int | None:
     return None if value.text().strip().lower() == "auto" else value.integer(1, MAX_SLOTS)
+
+
+def _memory(value: Value) -> int | None:
+    return None if value.text().strip().lower() == "auto" else read_memory(value)
 
 
 def _gpus(value: Value) -> list[str]:

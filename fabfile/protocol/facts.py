@@ -10,6 +10,10 @@ from .request import Request
 
 class NodeFacts(TypedDict):
     busy: int
+    closed: str | None
+    """Why it starts no cell: it is drained, or outside its hours."""
+    waiting: list[str]
+    """Why the cells that are queued there do not start."""
     load: float
     memory_mb: int | None
     memory_free_mb: int | None

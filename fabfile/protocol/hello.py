@@ -18,6 +18,9 @@ class Sharing(TypedDict, total=False):
     """The same for all nodes of one hosts.yaml."""
     memory: int
     """In MiB. Without it the node has all of the machine's."""
+    shared: bool
+    hours: list[str]
+    """When cells may start, each as HH:MM-HH:MM."""
 
 
 class NodeSettings(Sharing):

@@ -30,3 +30,8 @@ class Holding(TypedDict, total=False):
     gpus: list[str]
     gpu_share: float
     """The share of its one GPU, if it does not have all of it."""
+
+
+def memory_text(memory: float) -> str:
+    """As a user would write it."""
+    return f"{round(memory / 1024, 1):g}G" if memory >= 1024 else f"{memory:.0f}M"

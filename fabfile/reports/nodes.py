@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from ..inventory.names import fold_reasons
 from ..protocol.gpus import Gpu
 from .text import printable, size, table
 
@@ -31,7 +32,17 @@ def node_tables(nodes: list[dict[str, Any]]) -> list[str]:
         (["node", "GPU", "name", "memory used", "use", "used by"], gpus),
         (["node", "process", "user", "CPU", "memory", "program"], top),
     ]
-    return [table(heads, body) for heads, body in tables if body]
+    return [*(table(heads, body) for heads, body in tables if body), *filter(None, [_reasons(nodes)])]
+
+
+def _reasons(nodes: list[dict[str, Any]]) -> str:
+    """Why cells wait on each node, or would."""
+    reasons = {
+        node["alias"]: f"cells wait: {'; '.join(node['waiting'])}" if node["waiting"] else node["closed"]
+        for node in nodes
+        if node["waiting"] or node["closed"]
+    }
+    return printable("\n".join(fold_reasons(reasons)))
 
 
 def _size(megabytes: int | None) -> str:
@@ -40,6 +51,7 @@ def _size(megabytes: int | None) -> str:
 
 def _node_row(node: dict[str, Any]) -> list[Any]:
     state = "unreachable" if not node["reachable"] else "not ready" if node["error"] else "up"
+    state = "paused" if state == "up" and node["closed"] else state
     if node["busy"] is None:
         return [node["alias"], state, *[None] * 5]
     return [

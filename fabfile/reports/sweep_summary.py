@@ -12,6 +12,7 @@ from ..sweep.history import facts_by_round
 from ..sweep.results import finished_cells, flatten, last_lines, records_with, rows
 from ..sweep.store import Store
 from ..sweep.unfetched import still_on_nodes
+from .memory_advice import memory_advice
 from .tables import some_names, tally
 from .text import plural, printable, show_value, table
 
@@ -86,7 +87,7 @@ def summary(store: Store, counts: Counts) -> str:
         blocks.append(printable(headline + (":" + log if log else "") + (f"\n{alike}" if alike else "")))
     if more:
         blocks.append(f"{plural(more, 'more failure')}: see cells --failed and logs --failed")
-    blocks += _notes(store) + _notes_on_provenance(store)
+    blocks += _notes(store) + memory_advice(store) + _notes_on_provenance(store)
     if left := {record["cell"] for record in still_on_nodes(store)}:
         blocks.append(f"Files of {plural(len(left), 'cell')} are still on the nodes: see collect --cell NAME")
     last = tally({"run": store.run.name, **asdict(counts)})

@@ -14,7 +14,19 @@ from ..transport.sessions import visit_once
 from .handle import RunHandle
 from .speeds import remembered_speeds
 
-_FACTS = ("busy", "cores", "load", "memory_mb", "memory_free_mb", "disk_free_mb", "gpus", "devices", "top")
+_FACTS = (
+    "busy",
+    "cores",
+    "load",
+    "memory_mb",
+    "memory_free_mb",
+    "disk_free_mb",
+    "gpus",
+    "devices",
+    "top",
+    "closed",
+    "waiting",
+)
 _ANSWER_SECONDS = 30
 
 

@@ -70,12 +70,13 @@ class Room:
         self._slots = dict.fromkeys(self._nodes, 0)
         self._memory = dict.fromkeys(self._nodes, 0)
         self._gpus: dict[str, float] = {}
-        self._slot_numbers: set[int] = set()
+        self._own_numbers: set[int] = set()
+        self._rival_numbers: set[int] = set()
         for owner in self._owners:
             slots = [slot for holding in owner.held for slot in holding.get("slots", ())]
             self._slots[owner.alias] += len(slots)
             if not are_siblings(me, owner):
-                self._slot_numbers.update(slots)
+                (self._own_numbers if owner.alias == me.alias else self._rival_numbers).update(slots)
             for holding in owner.held:
                 self._memory[owner.alias] += holding.get("memory", 0)
                 if holding.get("gpus"):
@@ -93,7 +94,9 @@ class Room:
             request = self._fitted(self._me.node, asked)
             lacking = self._lacks(request)
             if not lacking:
-                slots = [slot for slot in range(self._me.node["slots"]) if slot not in self._slot_numbers]
+                slots = [slot for slot in range(self._me.node["slots"]) if slot not in self._own_numbers]
+                if self._rival_numbers:  # cells may make a port of their slot's number
+                    slots.sort(key=self._rival_numbers.__contains__)
                 gpus = self._free_gpus(request.gpus)[: math.ceil(request.gpus)] if request.gpus else []
                 share = request.gpus if 0 < request.gpus < 1 else 1
                 return Allocation(position, slots[: request.slots], gpus, request.memory, share)

@@ -43,6 +43,8 @@ class NodeState:
     wanted: bool = True
     trouble: str | None = None
     was_up: bool = False
+    closed: str | None = None
+    """Why it starts no cell for now. It gets only those that no other node can run."""
 
 
 class Scheduler:
@@ -94,7 +96,10 @@ class Scheduler:
 
     def _can_move(self, cell: int, away_from: str) -> bool:
         others = (alias for alias in self.nodes if alias != away_from and alias not in self.quarantine.faulty)
-        return any(self._takes_cells(alias) and self._may_run(cell, alias) for alias in others)
+        return any(
+            self._takes_cells(alias) and not self.nodes[alias].closed and self._may_run(cell, alias)
+            for alias in others
+        )
 
     def _assign(self, cell: int, alias: str | None) -> None:
         if owner := self.transfers.owner.get(cell):
@@ -111,7 +116,7 @@ class Scheduler:
     def _reconsider(self, alias: str) -> None:
         """Takes away the cells that the node can no longer run, and reviews those that it can."""
         state = self.nodes[alias]
-        keeps = state.wanted and not state.trouble and state.link is not Link.LOST
+        keeps = state.wanted and not state.trouble and not state.closed and state.link is not Link.LOST
         for cell in state.load.all_waiting():
             is_quarantined = alias in self.quarantine.faulty and self._can_move(cell, alias)
             if keeps and self._may_run(cell, alias) and not is_quarantined:
@@ -176,9 +181,10 @@ class Scheduler:
         began = {cell: now - age for cell, age in report["running"]}
         if is_first:
             state.link, state.link_since, state.was_up, state.awaited = Link.UP, now, True, False
-        state.load.others = report["others"]
+        has_closed, state.closed = report["closed"] and not state.closed, report["closed"]
+        state.load.others = state.load.node.slots if state.closed else report["others"]
         self._observe(alias, copies | dict.fromkeys(began, Copy.RUNNING), began)
-        if is_first:
+        if is_first or has_closed:
             self._reconsider(alias)
 
     def _observe(self, alias: str, copies: Mapping[int, Copy | None], began: Mapping[int, float]) -> None:
@@ -226,9 +232,10 @@ class Scheduler:
         for cell in sorted(self.unassigned):
             groups.setdefault(frozenset(self._avoid.get(cell, ())), []).append(cell)
         placed: Shares = {}
+        closed = {alias for alias, state in self.nodes.items() if state.closed}
         for avoided, cells in groups.items():
-            # A suspect node is the last resort.
-            for excluded in (avoided | self._suspects(), avoided):
+            # A suspect node is a last resort, and a closed one the very last.
+            for excluded in (avoided | closed | self._suspects(), avoided | closed, avoided):
                 loads = [
                     s.load
                     for alias, s in self.nodes.items()
@@ -248,6 +255,7 @@ class Scheduler:
         """What the node should do now. If it is idle, that includes taking cells from others."""
         if (
             self._takes_cells(alias)
+            and not self.nodes[alias].closed
             and alias not in self.quarantine.faulty
             and not self.quarantine.is_suspect(alias)
         ):
@@ -264,7 +272,11 @@ class Scheduler:
         scale = self.speeds.seconds_per_cost
         loads = [state.load for state in self.nodes.values() if state.link is Link.UP]
         working = [load for load in loads if load.running or load.count]
-        if scale is None or not working:
+        if (
+            scale is None
+            or not working
+            or any(state.closed and state.load.count for state in self.nodes.values())
+        ):
             return None
         forecast = Forecast(self.cells, scale, now)
         powers = [load.node.slots * load.node.speed for load in working]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -24,18 +25,41 @@ from .cell_check import FieldCheck, SizeCheck
 from .cells import MAX_CELLS, Cell, canonical
 from .expansion import Params, from_function, from_grid
 from .formula import Formula
+from .memory_formula import MemoryFormula
 from .seeds import read_seed_rule
 
 _KEYS = (
     *("command", "name", "cost", "params", "grid", "cells", "sample", "expand", "outputs"),
-    *("timeout", "retries", "slots", "gpus", "tags", "env", "cwd", "slurm", "result_file", "collect"),
+    *(
+        "timeout",
+        "retries",
+        "slots",
+        "gpus",
+        "memory",
+        "tags",
+        "env",
+        "cwd",
+        "slurm",
+        "result_file",
+        "collect",
+    ),
     *("seed", "seed_by", "inputs"),
     *("function", "fresh"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
 _KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
 _MAX_NAME_PARTS = 6
-_THE_STUDYS_BESIDE_EXPAND = ("grid", "cells", "sample", "result_file", "collect", "seed", "seed_by", "inputs")
+_THE_STUDYS_BESIDE_EXPAND = (
+    "grid",
+    "cells",
+    "sample",
+    "memory",
+    "result_file",
+    "collect",
+    "seed",
+    "seed_by",
+    "inputs",
+)
 """A file with `expand` is also its study's own. Every new key goes here, since such a file may use it already."""
 
 
@@ -196,6 +220,8 @@ def _file_settings(
         settings["function"] = function[0]
     if "result_file" in keys:
         settings["result_file"] = _in_out(keys["result_file"], "a file inside {out}, such as metrics.json")
+    if "memory" in keys:
+        settings["has_memory"] = True
     if "collect" in keys:
         settings["collect"] = _collect(keys["collect"])
     return settings
@@ -206,7 +232,8 @@ def _cells(
 ) -> list[Cell]:
     formulas = {key: Formula(keys[key], params) for key in ("cost", "slots", "gpus") if key in keys}
     tags = tuple(sorted(read_tags(keys.or_blank("tags"))))
-    needs = functools.cache(lambda slots, gpus: Needs(slots, gpus, tags))
+    memory = MemoryFormula(keys["memory"], params) if "memory" in keys else None
+    needs = functools.cache(lambda slots, gpus, size: Needs(slots, gpus, tags, math.ceil(size)))
     title = (
         compile_text(keys["name"], params | _KNOWN_EARLY) if "name" in keys else _default_title(path, rows)
     )
@@ -226,11 +253,28 @@ def _cells(
             raise formulas[key].error(row, f"must be a whole number from {least} up, but is {number:g}")
         return int(number)
 
+    def gpus(row: Params) -> float:
+        number = formulas["gpus"](row) if "gpus" in formulas else 0
+        if number == int(number):
+            return int(number)
+        if not 0.01 <= number < 1:
+            raise formulas["gpus"].error(
+                row, f"must be a whole number, or a share from 0.01 to 1, but is {number:g}"
+            )
+        settings["shares_gpus"] = True
+        return number
+
     for index, row in enumerate(rows):
         key = canonical(row)
         cost = formulas["cost"](row) if "cost" in formulas else 1.0
         cell = Cell(
-            path, index, row, occurrences[key], "", cost, needs(whole("slots", row, 1), whole("gpus", row, 0))
+            path,
+            index,
+            row,
+            occurrences[key],
+            "",
+            cost,
+            needs(whole("slots", row, 1), gpus(row), memory(row) if memory else 0),
         )
         cell.seed_rule = seed_rule
         if check_title:

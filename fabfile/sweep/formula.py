@@ -1,4 +1,4 @@
-"""Arithmetic over a cell's parameters, for `cost`, `slots` and `gpus`."""
+"""Arithmetic over a cell's parameters, for `cost`, `slots`, `gpus` and `memory`."""
 
 import ast
 import json
@@ -92,12 +92,17 @@ class Formula:
 
     def _evaluate(self, names: dict[str, Any]) -> float:
         try:
-            result = float(self._tree.value if isinstance(self._tree, ast.Constant) else self._compute(names))  # type: ignore[arg-type]
+            result = self._as_number(
+                self._tree.value if isinstance(self._tree, ast.Constant) else self._compute(names)
+            )
         except (ArithmeticError, TypeError, ValueError, LookupError, RecursionError) as error:
             raise self.error(names, f"cannot be worked out ({error})") from None
         if not 0 <= result < 1e200:
             raise self.error(names, f"gives {result:g}, but must be a finite number, 0 or more")
         return result
+
+    def _as_number(self, result: Any) -> float:
+        return float(result)
 
     def _compute(self, names: dict[str, Any]) -> Any:
         if self._evaluator is None:

@@ -220,7 +220,10 @@ def _plan_from_journals(sessions: SessionPool, parts: Sequence[FoundSweep]) -> t
         if not found or found.config >= len(settings):
             return Cell("unknown-0", number, {}, number, f"cell{number}", 0, Needs(), retired=True)
         is_retired = found.round < latest["round"] and number not in done
-        name, needs = found.values.get("name", f"cell{number}"), Needs(found.slots, found.gpus)
+        name, needs = (
+            found.values.get("name", f"cell{number}"),
+            Needs(found.slots, found.gpus, (), found.memory),
+        )
         return Cell(
             f"unknown-{found.config}",
             number,

@@ -4,6 +4,7 @@ import contextlib
 import json
 import marshal
 import operator
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -76,15 +77,17 @@ def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
             "environment": facts["environment"],
             "current": not cell.retired,
         }
+        if "cause" in record:
+            row["cause"] = record["cause"]
         yield row | {"note": record["note"]} if "note" in record else row
 
 
-def records_with(store: Store, key: str) -> Iterator[AttemptRecord]:
-    """The attempts whose record has `key`. It is quick where few have."""
-    wanted = f'"{key}":'.encode()
+def records_with(store: Store, key: str, value: bytes = b"") -> Iterator[AttemptRecord]:
+    """The attempts whose record has `key`, with a value that begins like that pattern. It is quick where few have."""
+    wanted = re.compile(f'"{key}":'.encode() + value)
     with contextlib.suppress(FileNotFoundError), (store.run.state / "records.jsonl").open("rb") as file:
         for line in file:
-            if wanted in line:
+            if wanted.search(line):
                 with contextlib.suppress(ValueError):
                     yield json.loads(line)
 

@@ -20,7 +20,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from ..common.files import append_whole, flush, read_json, replace_file, safe_name, whole_lines, write_json
 from ..deploy.frozen import FrozenCode
@@ -114,6 +114,13 @@ class Records:
         return record
 
 
+def _read_needs(slots: int, gpus: float, *rest: Any) -> Needs:
+    """Tags follow, and then the memory if the cell declares any."""
+    if rest and isinstance(rest[-1], int):
+        return Needs(slots, gpus, rest[:-1], rest[-1])
+    return Needs(slots, gpus, rest)
+
+
 def _plan_lines(cells: list[Cell]) -> Iterator[bytes]:
     for start in range(0, len(cells), _CELLS_A_LINE):
         rows = [
@@ -127,6 +134,7 @@ def _plan_lines(cells: list[Cell]) -> Iterator[bytes]:
                 c.retired,
                 *c.needs[:2],
                 *c.needs.tags,
+                *([c.needs.memory] if c.needs.memory else ()),
             ]
             for c in cells[start : start + _CELLS_A_LINE]
         ]
@@ -177,7 +185,7 @@ class Store:
         return any("calls" in settings for settings in self.header["recipes"])
 
     def _read_cells(self) -> list[Cell]:
-        needs = functools.cache(lambda slots, gpus, *tags: Needs(slots, gpus, tags))
+        needs = functools.cache(_read_needs)
         with self._plan.open("rb") as file:
             file.readline()
             return [
@@ -292,7 +300,15 @@ class Store:
         cell = self.cells[number]
         config = self.header["configs"][cell.config]
         values = {name: cell.value(name) for name in self.header["recipes"][config]["names"]}
-        return QueuedCell(number, self.round, 1e300 if first else cell.cost, *cell.needs[:2], config, values)
+        return QueuedCell(
+            number,
+            self.round,
+            1e300 if first else cell.cost,
+            *cell.needs[:2],
+            config,
+            values,
+            cell.needs.memory,
+        )
 
     def remote_folder(self, source: str) -> str:
         """Where a node keeps the run, below its workdir's .fabfleet/."""

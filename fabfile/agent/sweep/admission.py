@@ -1,27 +1,37 @@
-"""Decides which of a pool's queued cells starts next, and what the pool waits for."""
+"""Decides which of a pool's queued cells starts next, and tells what the pool waits for."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...protocol.resources import Holding, NodeSize
+from ...protocol.resources import Holding, NodeSize, Resources, memory_text
 from ...protocol.sweep.journal import RoundSettings
-from ...scheduling.allocate import Allocation
-from ..account import room_for, wish_for
-from ..reservations import Entry, Reservation, wake
+from ...scheduling.allocate import Allocation, Kind, Room
+from ..account import is_sibling, room_for, wish_for
+from ..availability import why_closed
+from ..reservations import Entry, Reservation, Reservations, wake
 from .journal import Journal
+
+if TYPE_CHECKING:
+    from .neighbours import Neighbours
 
 
 class Admission:
-    def __init__(self, journal: Journal) -> None:
-        self.wish: list[Any] | None = None
-        """What the next cell waits for, and since when."""
+    def __init__(self, journal: Journal, reservations: Reservations) -> None:
         self._journal = journal
+        self._reservations = reservations
         self._sized: tuple[RoundSettings, NodeSize] | None = None
+        self._neighbours: Neighbours | None = None
+        """Only for a shared node, or for cells that take GPUs."""
+        self._others: Sequence[Entry] = ()
         self._overtaken = 0
+        self._wish: list[Any] | None = None
+        self._waiting: str | None = None
+        self._is_held_up = False
+        """Whether the cells wait for more than the end of this node's own work."""
 
     @property
     def node(self) -> NodeSize:
@@ -30,38 +40,133 @@ class Admission:
         if not self._sized or self._sized[0] is not settings:
             size: Any = {key: value for key, value in settings.items() if key in NodeSize.__annotations__}
             self._sized = settings, size
+            if size.get("shared"):
+                from ..other_people import lower_priority
+
+                lower_priority()
+                self._look_out()
         return self._sized[1]
+
+    def _look_out(self) -> Neighbours:
+        if not self._neighbours:
+            from .neighbours import neighbours_of_this_pool
+
+            self._neighbours = neighbours_of_this_pool()
+        return self._neighbours
 
     def next(self, held: Sequence[Holding], others: Sequence[Entry]) -> tuple[int, Allocation] | None:
         """The offset in the journal of a cell that may start now, and what it gets."""
         heads = self._journal.heads()
-        if not heads:
-            self.wish = None
+        self._waiting = why_closed(self._reservations, self.node) if heads else None
+        self._is_held_up = bool(self._waiting)
+        if not heads or self._waiting:
+            self._wish = None
             return None
-        since = self.wish[0] if self.wish else time.time()
-        room = room_for(self.node, held, others, since, folder=self._journal.folder)
+        node, requests = self.node, [head[2] for head in heads]
+        since = self._wish[0] if self._wish else time.time()
+        room = self._room(held, others, since)
+        lacking = room.forbids(requests[0]) or room.lacks(requests[0])
         # Small cells fill the memory that a big one waits for, but only so often.
-        allocation = room.allocate(
-            (head[2] for head in heads), fill_gaps=self._overtaken < self.node["slots"]
-        )
+        allocation = room.allocate(requests, fill_gaps=self._overtaken < node["slots"])
+        if not self._has_looked(allocation, requests):
+            self._wish = wish_for(requests[0], since)
+            return None
         if not allocation:
-            self.wish = wish_for(heads[0][2], since)
+            possible = next((each for each in requests if not room.forbids(each)), None)
+            self._wish = wish_for(possible, since) if possible else None
+            self._explain(lacking or "slots", requests[0], others, is_forbidden=possible is not requests[0])
             return None
         if allocation.choice == 0:
-            self.wish, self._overtaken = None, 0
+            self._wish, self._overtaken = None, 0
         else:
             self._overtaken += 1
         return heads[allocation.choice][1], allocation
+
+    def _room(self, held: Sequence[Holding], others: Sequence[Entry], since: float) -> Room:
+        node, neighbours = self.node, self._neighbours
+        without: set[str] = set()
+        prefer: set[str] = set()
+        limit = None
+        if neighbours and node.get("shared"):
+            without, limit = set(neighbours.gpus), neighbours.limit(node)
+        elif neighbours and neighbours.gpus:
+            prefer = set(node["gpus"]).difference(neighbours.gpus)
+            emptiest = {gpu: place for place, gpu in enumerate(neighbours.gpus)}
+            node = {**node, "gpus": sorted(node["gpus"], key=lambda gpu: emptiest.get(gpu, -1))}
+        folder = self._journal.folder
+        return room_for(node, held, others, since, folder=folder, without=without, prefer=prefer, limit=limit)
+
+    def _has_looked(self, allocation: Allocation | None, requests: list[Resources]) -> bool:
+        """Whether the decision rests on a recent look at other people's work. If not, `look` takes one."""
+        node = self.node
+        is_shared = node.get("shared")
+        if allocation and allocation.gpus and (is_shared or len(allocation.gpus) < len(node["gpus"])):
+            neighbours = self._look_out()
+            neighbours.wants_gpus = not neighbours.knows_gpus
+            if neighbours.wants_gpus:
+                return False
+        if not is_shared:
+            return True
+        neighbours = self._look_out()
+        if neighbours.gpus and not neighbours.knows_gpus and any(request.gpus for request in requests):
+            neighbours.wants_gpus = True
+        return not allocation or neighbours.knows_use
+
+    def _explain(
+        self, kind: Kind, request: Resources, others: Sequence[Entry], *, is_forbidden: bool
+    ) -> None:
+        node = self.node
+        if self._neighbours and node.get("shared"):
+            self._waiting = self._neighbours.describe(kind, node, request)
+        # Under this alias, the slots that others hold say enough.
+        rivals = (each for each in others if each["held"] and (kind != "slots" or "elsewhere" in each))
+        self._is_held_up = (
+            is_forbidden
+            or bool(self._waiting)
+            or any(kind != "slots" or not is_sibling(each, node, self._journal.folder) for each in rivals)
+        )
+        if self._waiting:
+            return
+        if kind == "memory":
+            self._waiting = f"the next cell needs {memory_text(request.memory)} of memory, and less is free"
+        elif kind == "gpus":
+            self._waiting = "too few GPUs are free"
+        elif request.slots > 1:
+            self._waiting = f"the next cell needs {request.slots} slots, and fewer are free"
+        else:
+            self._waiting = "no slot is free"
 
     def publish(
         self, entry: Reservation, held: list[Holding], others: Sequence[Entry], *, halted: bool
     ) -> None:
         """Tells the other owners what the pool holds and waits for, if that has changed."""
+        self._others = others
         if halted:
-            self.wish = None
-        if (held, self.wish) != (entry.fields["held"], entry.fields.get("wish")):
+            self._wish = self._waiting = None
+        fields = entry.fields
+        has_changed = (held, self._wish) != (fields["held"], fields.get("wish"))
+        is_held_up = self._is_held_up
+        if has_changed or (self._waiting, is_held_up) != (
+            fields.get("waiting"),
+            fields.get("held_up", False),
+        ):
             with contextlib.suppress(OSError):
-                entry.update(held=held, wish=self.wish, node=self.node)
-            for other in others:
-                if other.get("wish"):
-                    wake(other)
+                entry.update(
+                    held=held, wish=self._wish, node=self.node, waiting=self._waiting, held_up=is_held_up
+                )
+        for other in others if has_changed else ():
+            if other.get("wish"):
+                wake(other)
+
+    def look(self, held: Sequence[Holding], longest: float) -> float:
+        """Does the slow looking, without the locks. Returns how long the pool may wait until its next turn."""
+        if not (neighbours := self._neighbours):
+            return longest
+        if neighbours.wants_gpus:
+            theirs = [holding for other in self._others for holding in other["held"]]
+            neighbours.look_at_gpus(self._journal.latest_round["env"], [*held, *theirs])
+        if self.node.get("shared"):
+            neighbours.give_way(held)
+            if self._journal.queued:
+                longest = min(longest, neighbours.look_at_use(self._others))
+        return longest

@@ -88,6 +88,8 @@ def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell:
         gpus=workspace.own_node["gpus"] if workspace.own_node else [],
         values={"python": sys.executable},
     )
+    if workspace.own_node:
+        settings = {**settings, **workspace.own_node["sharing"]}
     write_batch(folder, settings, [json.loads(queued_cell)])
     # On our own nodes the usual reservations are used, so that other runs there share the slots.
     reservations = "" if workspace.own_node else workspace.folder

@@ -24,6 +24,7 @@ from .admission import Admission
 from .attempt import DISK_FULL, Attempt
 from .cell_setup import CellSetup, CellSetups
 from .journal import Journal, attempt_path, new_start
+from .memory_watch import MemoryWatch
 from .passed import accept_values
 
 if TYPE_CHECKING:
@@ -61,8 +62,8 @@ class Pool:
         self, folder: str, reservations: Reservations, mark: str, parent_pipe: int | None = None
     ) -> None:
         """It stops, as on SIGTERM, when `parent_pipe` closes."""
-        self._open(folder)
         self._reservations = reservations
+        self._open(folder)
         self._mark = mark
         self._parent_pipe = parent_pipe
         self._attempts: dict[int, Attempt] = {}
@@ -73,6 +74,7 @@ class Pool:
         self._freed: list[tuple[_Lease, Holding]] = []
         """Those of the cells that have ended well since the last turn."""
         self._workers: Workers | None = None
+        self._memory = MemoryWatch()
         self._stopping = self._disk_full = False
         self._lacking: list[str] = []
         """The names of `pass_env` that keep the next cell from starting."""
@@ -85,7 +87,7 @@ class Pool:
 
     def _open(self, folder: str) -> None:
         self._journal = Journal(folder)
-        self._admission = Admission(self._journal)
+        self._admission = Admission(self._journal, self._reservations)
         self._setups = CellSetups(self._journal)
 
     def _on_signal(self, *_: Any) -> None:
@@ -121,7 +123,7 @@ class Pool:
                 self._reservations.touch()
                 with contextlib.suppress(OSError):
                     os.utime(heartbeat)
-            self._wait(1)
+            self._wait(self._admission.look(self._holdings(idle=True), 1))
             while self._pass_on_leases(entry):
                 self._wait(_LEASE_SECONDS)
 
@@ -270,6 +272,8 @@ class Pool:
             attempt.grace = config.get("grace", processes.GRACE)
         self._attempts[queued.cell], self._leases[queued.cell] = attempt, lease
         self._held[queued.cell] = {"process": attempt.process, **allocation.holding()}
+        if queued.memory and attempt.pid:
+            self._memory.add(queued.cell, attempt.pid, name, queued.memory)
         for pipe in attempt.pipes:
             self._pipes[pipe] = attempt
             self._poller.register(pipe, select.POLLIN)
@@ -291,7 +295,7 @@ class Pool:
             give_up = min(give_up, self._workers.due)
         woken = False
         while not woken and time.monotonic() < give_up:
-            due = min([give_up, *(attempt.due for attempt in self._attempts.values())])
+            due = min([give_up, self._memory.due, *(attempt.due for attempt in self._attempts.values())])
             for fd, _ in self._poller.poll(max(0.0, due - time.monotonic()) * 1000):
                 if fd == self._signals:
                     os.read(fd, 4096)
@@ -304,6 +308,8 @@ class Pool:
             if woken:
                 children.reap()
             now = time.monotonic()
+            if now >= self._memory.due:
+                self._memory.check()
             for cell, attempt in list(self._attempts.items()):
                 if self._stopping:
                     attempt.abort("stopped")
@@ -326,6 +332,7 @@ class Pool:
         for pipe in attempt.pipes:
             self._forget_pipe(pipe)
         status, details = attempt.conclude()
+        self._memory.conclude(cell, status, details)
         if attempt.grace is not None:
             self._setups.end_checkpoint(cell, status, details)
         if status == "ok":

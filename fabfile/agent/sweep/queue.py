@@ -41,6 +41,7 @@ from ...protocol.sweep.queue import (
     WorkLeft,
 )
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION, pool_version_needed
+from ..availability import is_drained, why_closed
 from ..deploy.mirror import make_state_folder
 from ..programs import program
 from ..reservations import (
@@ -69,6 +70,7 @@ from .recovery import note_dropped
 HOLD_SECONDS = 30
 """How long cells that are being moved wait for a controller that may have died."""
 _MOST_FALSE_STARTS = 5
+_HELD_UP_SECONDS = 10
 
 
 class RunQueue:
@@ -89,6 +91,7 @@ class RunQueue:
         self._delivered = checked_offset(journal.fd, cursor)
         self._outputs = outputs
         self._is_blocked = False
+        self._held_up_until = 0.0
 
     def refresh(self) -> None:
         """Reads what has happened meanwhile. The cells that a dead pool was running are queued again."""
@@ -101,6 +104,8 @@ class RunQueue:
                 self.journal.lose_running(POOL_DIED)
 
     def version_needed(self) -> int:
+        if self.has_pool_below(POOL_VERSION) and is_drained(self.reservations, self.session.sharing):
+            return POOL_VERSION
         return pool_version_needed(self.journal.latest_round) if self.journal.rounds else FIRST_POOL_VERSION
 
     def has_pool_below(self, version: int) -> bool:
@@ -159,6 +164,20 @@ class RunQueue:
             send_attempts(self.session.wire, "", journal.folder, journal.fd, self._delivered, journal.end)
             self._delivered = journal.end
 
+    def _slots_of_others(self) -> int:
+        """Free slots count too while its cells cannot start on them.
+
+        That lasts a while after the cells have moved away, or two such nodes would pass them to and fro.
+        """
+        now = time.monotonic()
+        if any(pool.get("held_up") for pool in self.pools):
+            self._held_up_until = now + _HELD_UP_SECONDS
+        elif self.journal.queued:
+            self._held_up_until = 0
+        if now < self._held_up_until:
+            return max(0, self.journal.latest_round["slots"] - busy_slots(self.pools))
+        return busy_slots(self.other_runs)
+
     def changes(self, round: int, trouble: str | None) -> QueueReport:
         """The present state of every cell that has changed since the last call."""
         journal, now = self.journal, time.time()
@@ -167,6 +186,10 @@ class RunQueue:
         running = [cell for cell in cells if cell in journal.running]
         waiting = {cell for cell in cells if cell in journal.queued or cell in journal.held}
         draining = self.has_pool_below(self.version_needed())
+        closed = why_closed(
+            self.reservations,
+            journal.latest_round if journal.rounds and not self.session.sharing else self.session.sharing,
+        )
         return {
             "queued": [cell for cell in cells if cell in journal.queued],
             "held": [cell for cell in cells if cell in journal.held],
@@ -174,7 +197,8 @@ class RunQueue:
             "gone": [cell for cell in cells if cell not in waiting and cell not in journal.running],
             "stopped": journal.stopped_round >= round,
             # No cell starts here during a drain, so idle nodes should take the waiting ones.
-            "others": journal.latest_round["slots"] if draining else busy_slots(self.other_runs),
+            "others": journal.latest_round["slots"] if draining else self._slots_of_others(),
+            "closed": closed,
             "draining": draining,
             "trouble": trouble,
         }

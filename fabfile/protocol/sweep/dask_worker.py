@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from ..hello import Sharing
 from ..request import Request
 from .journal import FileSettings
 from .status import AttemptView
@@ -15,6 +16,7 @@ NODE_VARIABLE = "FABFLEET_DASK_NODE"
 class OwnNode(TypedDict):
     gpus: list[str]
     workdir: str
+    sharing: Sharing
 
 
 class DaskRound(TypedDict):

@@ -35,6 +35,8 @@ Status = Literal["ok", "failed", "timeout", "stopped", "lost"]
 class _OptionalFileSettings(TypedDict, total=False):
     function: FunctionSpec
     result_file: str
+    has_memory: bool
+    shares_gpus: bool
     collect: list[str]
     """Globs, relative to `{out}`, for the files that come home unasked. The log always does."""
     needs_checkpoint: bool
@@ -134,6 +136,7 @@ class AttemptDetails(TypedDict, total=False):
     exit_code: int
     wall_s: float
     max_rss_mb: float
+    cause: Literal["memory"]
     last_line: str
     """The result's JSON, or a line that may be that."""
     note: str

@@ -30,6 +30,8 @@ class QueueReport(TypedDict):
     draining: bool
     """Whether a pool that is too old is finishing its running cells."""
     trouble: str | None
+    closed: str | None
+    """Why no cell starts here, although the node is sound: it is drained, or outside its hours."""
 
 
 class WorkLeft(TypedDict):

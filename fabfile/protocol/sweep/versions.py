@@ -26,4 +26,8 @@ def pool_version_needed(settings: RoundSettings) -> int:
         return 2
     if any(template_extends(name, parts) for file in files for name, parts in file["env"].items()):
         return 2
+    if any("has_memory" in file or "shares_gpus" in file for file in files):
+        return 2
+    if "shared" in settings or "hours" in settings:
+        return 2
     return FIRST_POOL_VERSION

@@ -63,6 +63,8 @@ class Engine(ABC):
         self.inventory = inventory
         self.settings = settings
         self.say = say
+        self.only_plans = False
+        """Whether `check` must contact no node."""
         self.took_all = True
         """After `drive`: whether every open cell had somewhere to run."""
         self.running = 0

@@ -70,9 +70,9 @@ class _TaskRequest(TypedDict):
 
 def _request(settings: SlurmSettings, needs: Needs, file: FileSettings) -> _TaskRequest:
     cpus = settings.cpus or needs.slots
-    options = replace(
-        settings, cpus=cpus, gpus=settings.gpus or (str(needs.gpus) if needs.gpus else None)
-    ).options()
+    gpus = settings.gpus or (str(math.ceil(needs.gpus)) if needs.gpus else None)
+    memory = max(needs.memory, settings.memory or 0) if needs.memory else settings.memory
+    options = replace(settings, cpus=cpus, gpus=gpus, memory=memory).options()
     features = [f"--constraint={'&'.join(needs.tags)}"] if needs.tags else []
     requeue = ["--requeue", "--open-mode=append"] if "needs_checkpoint" in file else ["--no-requeue"]
     return {"options": [*requeue, *features, *options], "cpus": cpus, "throttle": settings.throttle}
@@ -104,7 +104,7 @@ class SlurmEngine(Engine):
             self.settings["tasks"] = settings.tasks
             requests |= {
                 _kind(cell): _request(settings, cell.needs, file.settings)
-                for cell in {c.needs: c for c in file.cells}.values()
+                for cell in sorted({c.needs: c for c in file.cells}.values(), key=lambda c: c.needs.memory)
             }
         self.settings["requests"] = requests
         with self._connect() as slurm:
@@ -222,7 +222,9 @@ class SlurmEngine(Engine):
 
 
 def _kind(cell: Cell) -> str:
-    return f"{cell.needs.slots} {cell.needs.gpus} {cell.config}"
+    kind = f"{cell.needs.slots} {math.ceil(cell.needs.gpus)} {cell.config}"
+    # Sizes within a fifth of each other share an array, or a formula could make one for each cell.
+    return f"{kind} {math.ceil(4 * math.log2(cell.needs.memory))}" if cell.needs.memory else kind
 
 
 def _job_name(store: Store) -> str:

@@ -55,6 +55,7 @@ class OwnCluster:
         self.failures: dict[str, str] = {}
         self.sizes: dict[str, int] = {}
         """The slots of each node whose worker runs."""
+        self.memory: dict[str, int] = {}
         self._sessions = SessionPool(nodes, inventory.ssh, prepare)
         self.nodes = self._sessions.nodes
         self._say = say
@@ -91,6 +92,7 @@ class OwnCluster:
 
     def _start_worker(self, alias: str, ip: str, scheduler: str) -> None:
         agent, node = self._sessions.agents[alias], self._sessions.nodes[alias]
+        memory = self.memory[alias] = node.memory or agent.memory
         options = {
             "scheduler_ip": scheduler,
             "host": ip,
@@ -98,13 +100,13 @@ class OwnCluster:
             "nthreads": agent.slots,
             "memory_limit": 0,
         }
-        options["resources"] = {"slots": agent.slots, "gpus": len(node.gpus)}
+        options["resources"] = {"slots": agent.slots, "gpus": len(node.gpus), "MEMORY": memory * 2**20}
         options["local_directory"] = f"{agent.workdir}/.fabfleet/dask"
         self._start(
             alias,
             "worker",
             options,
-            {NODE_VARIABLE: json.dumps(OwnNode(gpus=node.gpus, workdir=agent.workdir))},
+            {NODE_VARIABLE: json.dumps(OwnNode(gpus=node.gpus, workdir=agent.workdir, sharing=node.sharing))},
         )
         self.sizes[alias] = agent.slots
 

@@ -13,6 +13,7 @@ from ....common.files import read_json
 from ....common.trees import read_plain
 from ....deploy.sync import Sync
 from ....errors import FleetError, InputError
+from ....protocol.resources import memory_text
 from ....protocol.sweep.dask_worker import LiveAttempts
 from ....protocol.sweep.delivery import LOG_NAME
 from ....runs.handle import Cleaned
@@ -51,7 +52,7 @@ class DaskEngine(Engine):
         if no_sync:
             raise InputError("--no-sync does not go with --engine dask: the code goes out with the tasks")
         if not address:
-            return refuse_misfits(files, self.inventory.chosen(self.settings))
+            return refuse_misfits(files, self.inventory.chosen(self.settings), self.inventory.ssh)
         if self.settings.get("nodes"):
             raise InputError("--nodes does not go with --scheduler: that cluster has its own workers")
         for file in files:
@@ -78,7 +79,14 @@ class DaskEngine(Engine):
                     self.say(f"Warning: {warning}")
                 if not client.nthreads():
                     self.say("The cluster has no worker yet. Waiting for one.")
-                Feeder(client, store, code, self.inventory.project.env, lambda _: {}, self.say).run(tick)
+                Feeder(
+                    client,
+                    store,
+                    code,
+                    self.inventory.project.env,
+                    _foreign_placement(store, client),
+                    self.say,
+                ).run(tick)
             return {}
         from .cluster import OwnCluster
 
@@ -162,13 +170,37 @@ class DaskEngine(Engine):
         return journals.follow_logs(read, follow)
 
 
+def _foreign_placement(store: Store, client: Any) -> Placement:
+    """Cells ask for the resource MEMORY, as Dask's manual calls it, only where workers offer it."""
+    largest = max(map(store.cells.__getitem__, store.open_cells()), key=lambda cell: cell.needs.memory)
+    workers = client.sync(client.scheduler.identity)["workers"].values() if largest.needs.memory else ()
+    if not (most := max((worker["resources"].get("MEMORY", 0) for worker in workers), default=0)):
+        return lambda _: {}
+    if largest.needs.memory * 2**20 > most:
+        raise InputError(
+            f"{largest.config}: cell {largest.index} needs {memory_text(largest.needs.memory)} of memory, "
+            f"and fits none of the workers. The largest has {memory_text(most / 2**20)}."
+        )
+
+    def place(number: int) -> dict[str, Any]:
+        memory = store.cells[number].needs.memory
+        return {"resources": {"MEMORY": memory * 2**20}} if memory else {}
+
+    return place
+
+
 def _placement(store: Store, cluster: Any) -> Placement:
     is_plain = all(cell.needs == Needs() for cell in store.cells)
 
     @functools.cache
     def restrictions(needs: Needs, sizes: tuple[tuple[str, int], ...]) -> dict[str, Any] | None:
-        fitting = [alias for alias, slots in sizes if capacity(cluster.nodes[alias], slots).lanes(needs)]
-        resources = {"slots": needs.slots} | ({"gpus": needs.gpus} if needs.gpus else {})
+        fitting = [
+            alias
+            for alias, slots in sizes
+            if capacity(cluster.nodes[alias], slots, memory=cluster.memory[alias]).lanes(needs)
+        ]
+        asked = {"slots": needs.slots, "gpus": needs.gpus, "MEMORY": needs.memory * 2**20}
+        resources = {name: amount for name, amount in asked.items() if amount}
         return None if not fitting else {} if is_plain else {"workers": fitting, "resources": resources}
 
     def place(number: int) -> dict[str, Any] | None:

@@ -108,6 +108,7 @@ class Controller:
         run.remember_nodes(chosen.values())
         run.update(unsettled=sorted(unsettled | chosen.keys()))
         nodes = {node.alias: node for node in run.nodes(self._inventory) if node.alias in unsettled} | chosen
+        has_memory = any("has_memory" in settings for settings in self._store.header["recipes"])
         for alias, node in nodes.items():
             self._sessions.add(node, self._inventory.ssh)
             if not (member := self._members.get(alias)):
@@ -115,8 +116,8 @@ class Controller:
             elif member.node != node:
                 member.node = node
                 member.client.retry_now()
-            awaited = alias in unsettled or node.slots is None
-            size = capacity(node, member.cores)
+            awaited = alias in unsettled or node.slots is None or (has_memory and not node.memory)
+            size = capacity(node, member.cores, memory=member.memory)
             self.scheduler.set_node(size, time.monotonic(), awaited=awaited, wanted=alias in chosen)
 
     def _loop(self, tick: Tick, detach: bool) -> None:

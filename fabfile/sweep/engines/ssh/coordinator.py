@@ -28,6 +28,7 @@ class Member:
     node: Node
     client: NodeClient
     cores: int | None = None
+    memory: int = 0
     failure: str | None = None
     logout_warning: str | None = None
     has_answered: bool = False
@@ -74,8 +75,8 @@ class Coordinator:
                 return self._reported(alias, report)
             case events.LoggedIn(alias):
                 return self._logged_in(alias)
-            case events.Attached(alias, cores):
-                self._attached(alias, cores)
+            case events.Attached(alias, cores, memory):
+                self._attached(alias, cores, memory)
             case events.Ready(alias, logout_warning):
                 self.members[alias].logout_warning = logout_warning
                 self.scheduler.set_ready(alias)
@@ -100,13 +101,13 @@ class Coordinator:
         cursor, outputs = store.cursors.get(alias, {}).get(""), self._collector.outputs.known(alias)
         return Attach(folder=store.remote_folder(alias), round=store.round, cursor=cursor, outputs=outputs)
 
-    def _attached(self, alias: str, cores: int) -> None:
+    def _attached(self, alias: str, cores: int, memory: int) -> None:
         member = self.members[alias]
         if member.failure:
             self._say(f"{alias}: it answers now, and joins in")
-        member.failure, member.cores = None, cores
+        member.failure, member.cores, member.memory = None, cores, memory
         wanted = self.scheduler.nodes[alias].wanted
-        self.scheduler.set_node(capacity(member.node, cores), time.monotonic(), wanted=wanted)
+        self.scheduler.set_node(capacity(member.node, cores, memory=memory), time.monotonic(), wanted=wanted)
 
     def _orders(self, alias: str) -> QueueOrders:
         self.close_dropped()
@@ -122,6 +123,8 @@ class Coordinator:
     def _reported(self, alias: str, report: QueueReport) -> events.Outlook:
         scheduler, member, state = self.scheduler, self.members[alias], self.scheduler.nodes[alias]
         self._pass_on_outcomes(member)
+        if report["closed"] and report["closed"] != state.closed and state.wanted:
+            self._say(f"{alias}: {report['closed']}")
         scheduler.report(alias, report, time.monotonic())
         self.was_stopped = self.was_stopped or report["stopped"]
         if report["trouble"] or state.ready:
@@ -194,6 +197,8 @@ class Coordinator:
                 shown = "set aside"
             elif not state.wanted:
                 shown = "leaving"
+            elif state.closed and state.link is Link.UP:
+                shown = "paused"
             else:
                 shown = "syncing" if state.link is Link.UP and not state.ready else state.link.value
             load, done = state.load, self.members[alias].done

@@ -28,7 +28,9 @@ class PoolEngine(Engine):
     feed: Feed | None = None
 
     def check(self, files: list[SweepFile], *, detach: bool, no_sync: bool) -> None:
-        refuse_misfits(files, self.inventory.chosen(self.settings))
+        refuse_misfits(
+            files, self.inventory.chosen(self.settings), None if self.only_plans else self.inventory.ssh
+        )
 
     def plan(self, store: Store) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The assignment, and a summary of each node's share. Contacts no node."""

@@ -27,6 +27,7 @@ class LoggedIn(NodeEvent[Attach]):
 @dataclass
 class Attached(NodeEvent[None]):
     cores: int
+    memory: int
 
 
 @dataclass

@@ -131,7 +131,7 @@ class NodeClient:
         receiver = Receiver(context.incoming, alias, agent.receive, self._send)
         has_code = agent.call(self._send(LoggedIn(alias)))
         self._steps = context.steps.begin(agent, alias) if context.steps else None
-        self._send(Attached(alias, agent.cores))
+        self._send(Attached(alias, agent.cores, agent.memory))
         outlook, _ = self._exchange(agent, receiver, QueueOrders(add=[], hold=[], drop=[], cancel=[]))
         supply_at = 0.0
         pause = _SHORTEST_PAUSE

@@ -1,0 +1,53 @@
+"""Whether a node starts cells now: not while it is drained, and not outside its hours."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from ..common.files import read_json, remove_file, write_json
+from ..protocol.hello import Sharing
+from .reservations import Reservations
+
+DRAINED = "it is drained, until drain --undo"
+
+
+def why_closed(reservations: Reservations, node: Sharing) -> str | None:
+    if is_drained(reservations, node):
+        return DRAINED
+    if "hours" in node:
+        now = time.localtime()
+        if not is_within(node["hours"], f"{now.tm_hour:02}:{now.tm_min:02}"):
+            return f"it starts cells only in the hours {', '.join(node['hours'])}, by its own clock"
+    return None
+
+
+def is_within(hours: list[str], clock: str) -> bool:
+    """A span whose end is not after its start goes on past midnight."""
+    spans = (span.split("-") for span in hours)
+    return any(start <= clock < end if start < end else not end <= clock < start for start, end in spans)
+
+
+def is_drained(reservations: Reservations, node: Sharing) -> bool:
+    if not os.access(reservations.drains, os.F_OK):
+        return False
+    drains: dict[str, str] = read_json(reservations.drains, {})
+    return drains != _of_siblings(drains, reservations.alias, node)
+
+
+def set_drained(reservations: Reservations, node: Sharing, drained: bool) -> None:
+    """Hold both locks."""
+    drains = read_json(reservations.drains, {})
+    if drained:
+        drains[reservations.alias] = node.get("inventory", "")
+    else:
+        drains = _of_siblings(drains, reservations.alias, node)
+    if drains:
+        write_json(reservations.drains, drains, durable=True)
+    else:
+        remove_file(reservations.drains)
+
+
+def _of_siblings(drains: dict[str, str], alias: str, node: Sharing) -> dict[str, str]:
+    """A drain holds for every name of the machine, except the other nodes of the hosts.yaml that asked for it."""
+    return {name: whose for name, whose in drains.items() if name != alias and whose == node.get("inventory")}

@@ -1,0 +1,133 @@
+"""What is used of this machine by anything that fabfleet did not start for us, and how we give way to it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pwd
+import sys
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ..common import processes
+from ..protocol.gpus import Gpu
+from .facts import memory_mb
+from .sweep.memory import resident_bytes
+
+NICENESS = 10
+"""A pool runs at it too, and must still answer on a busy machine."""
+_IDLE_GPU_MB = 1000
+_IDLE_GPU_PERCENT = 50
+"""A desktop alone stays below these two."""
+
+
+class Use(NamedTuple):
+    """What others use, as shares of the whole machine."""
+
+    cores: float
+    memory: float
+
+    def slots_left(self, slots: int) -> int:
+        """Memory counts from half of it, and leaves no slot at nine tenths."""
+        taken = min(1.0, max(self.cores, (self.memory - 0.5) / 0.4))
+        return int(slots * (1 - taken) + 0.5)
+
+
+def gpus_in_use(env: Mapping[str, str], held: Collection[str]) -> dict[str, str]:
+    """Who uses each GPU, the emptiest first. `held` are those that our own pools and gangs have."""
+    from .gpus import probe
+
+    return users_of(probe(env), held, _own_name())
+
+
+def users_of(gpus: list[Gpu], held: Collection[str], me: str) -> dict[str, str]:
+    """A GPU is there under its index and its UUID, since hosts.yaml may name it by either."""
+    found = {}
+    for gpu in sorted(gpus, key=lambda gpu: (gpu["used_mb"] or 0) / (gpu["memory_mb"] or 1)):
+        names = [name for name in (gpu["id"], gpu["uuid"]) if name]
+        users = {each["user"] for each in gpu["processes"] or () if not each["is_graphics"]}
+        if any(name in held for name in names):
+            users -= {me, None}
+        elif not users:
+            # A container hides other containers' processes, but not what they take.
+            drawn = sum(each["memory_mb"] or 0 for each in gpu["processes"] or ())
+            if (gpu["used_mb"] or 0) - drawn > _IDLE_GPU_MB or (gpu["use_percent"] or 0) > _IDLE_GPU_PERCENT:
+                users = {None}
+        if users:
+            found.update(dict.fromkeys(names, ", ".join(sorted(user or "someone" for user in users))))
+    return found
+
+
+def _own_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def lower_priority() -> None:
+    """For this process, and all that it starts from now on."""
+    os.nice(max(0, NICENESS - os.nice(0)))
+
+
+def lower_session(leader: int) -> bool:
+    """Linux may share the cores out by session, and then heeds a niceness only within each.
+
+    Says whether there is nothing more to do, since it takes only ten such changes a second.
+    """
+    try:
+        with open(f"/proc/{leader}/autogroup", "wb", buffering=0) as file:
+            file.write(b"%d" % NICENESS)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+class Meter:
+    """The load average would lag by a minute and count our own cells, so this compares processor times."""
+
+    def __init__(self) -> None:
+        self._last: tuple[float, float, float] | None = None
+
+    def read(self, owners: Collection[int]) -> Use | None:
+        """The use since the last call, so None at first. `owners` are our pools and gangs."""
+        ours = processes.family(owners, None) | {os.getpid()}
+        cores = self._cores_by_proc(ours) if processes.HAS_PROC else _cores_by_ps(ours)
+        if cores is None:
+            return None
+        total, available = memory_mb()
+        if not total or available is None:
+            return Use(cores, 0)
+        return Use(cores, max(0.0, total - available - sum(resident_bytes(ours).values()) / 1e6) / total)
+
+    def _cores_by_proc(self, ours: Collection[int]) -> float | None:
+        usable = {b"cpu%d" % core for core in os.sched_getaffinity(0)}
+        with open("/proc/stat", "rb") as file:
+            cores = [line.split() for line in file if line.startswith(b"cpu") and line[3:4].isdigit()]
+        # A container may number its cores afresh.
+        cores = [fields for fields in cores if fields[0] in usable] or cores
+        busy = sum(int(ticks) for fields in cores for ticks in fields[1:4])
+        own = 0
+        for pid in ours:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+                own += sum(map(int, file.read().rpartition(b")")[2].split()[11:15]))
+        last, self._last = self._last, (now := time.monotonic(), busy, own)
+        if not last:
+            return None
+        theirs = busy - last[1] - max(0, own - last[2])
+        return max(0.0, theirs / os.sysconf("SC_CLK_TCK") / (now - last[0]) / len(cores))
+
+
+def _cores_by_ps(ours: Collection[int]) -> float:
+    rows = map(str.split, processes.output_of("ps", "ax", "-o", "pid=,pcpu=").splitlines())
+    return sum(float(percent) for pid, percent in rows if int(pid) not in ours) / 100 / (os.cpu_count() or 1)
+
+
+def main() -> None:
+    """Prints `gpus_in_use` for a pool, or nothing if no tool lists a GPU. The arguments are those that we hold."""
+    from .gpus import probe
+
+    if gpus := probe(os.environ):
+        print(json.dumps(users_of(gpus, sys.argv[1:], _own_name())))

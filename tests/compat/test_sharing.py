@@ -1,0 +1,23 @@
+"""Today's pools and `drain` beside a pool that a release has left running."""
+
+from integration.test_sharing import note, notes, waiting_for
+
+
+def test_a_released_pool_counts_under_another_alias_and_can_be_drained(fleet, trace, release):
+    machine = {"local": True, "slots": 2, "gpus": 2}
+    fleet.configure(nodes={"a": machine})
+    fleet.write("other/hosts.yaml", {"nodes": {"box": machine}})
+    work = f"{note(trace)}; {trace.gate()}"
+    old = trace.sweep([{"i": 10}, {"i": 11}], work, gpus=1, slots="i - 9", cost="20 - i")
+    fleet.run("scatter", "--detach", "--configs", old, program=release.program)
+    assert notes(trace, 10) == ["0"]
+    trace.sweep(1, work, "other/sweep.yaml", gpus=1)
+    other = fleet.start("scatter", "--configs", "sweep.yaml", cwd=fleet.root / "other")
+    assert notes(trace, 0) == ["1"]
+    fleet.run("drain", "--nodes", "a")
+    trace.open()
+    other.finish()
+    assert waiting_for(fleet, "it is drained")["busy"] == 0 and 11 not in trace.starts()
+    fleet.run("drain", "--undo")
+    fleet.run("watch")
+    assert trace.starts() == {10: 1, 11: 1, 0: 1}
