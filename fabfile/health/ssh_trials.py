@@ -32,7 +32,7 @@ class SshTrials:
         in_project = options.runner and inventory.project.relative(options.runner)
         self._runner = f"./{in_project}" if in_project else str(options.runner)
         if options.checks_network:  # it needs nothing of the project, not even a Python that setup builds
-            nodes = [replace(node, workdir="~") for node in nodes]
+            nodes = [replace(node, workdir="~", environment_place="") for node in nodes]
             nodes = [replace(node, python="python3") if inventory.project.setup else node for node in nodes]
         wanted = sync and not options.checks_network
         job = Sync(inventory, say, also=[in_project] if in_project else []) if wanted else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...common import children
@@ -22,6 +23,7 @@ from ...protocol.deploy.environment import (
     DescribePlatform,
     EndBuild,
     EnvironmentKey,
+    FindLock,
     FinishBuild,
     HasEnvironment,
     Installer,
@@ -38,6 +40,7 @@ from ..session import Session
 from .environment_store import RECORD, Built, EnvironmentStore, glibc_version, hold, own_python, read_whole
 from .setup import run_logged
 
+_LOCK = "fabfleet-lock.json"
 _PROBE = """import json, os, platform, sys
 version = platform.python_version_tuple()
 markers = dict(
@@ -70,7 +73,7 @@ class _Build(NamedTuple):
 
 def _outside(session: Session) -> EnvironmentStore:
     session.activate(None)
-    return EnvironmentStore(session)
+    return EnvironmentStore(session, session.environment_place)
 
 
 def _build(session: Session) -> _Build:
@@ -195,7 +198,7 @@ def run_installer(session: Session, name: Installer, arguments: list[str]) -> st
 
 
 @handles(FinishBuild)
-def finish_build(session: Session, variables: dict[str, str]) -> None:
+def finish_build(session: Session, variables: dict[str, str], lock: Mapping[str, object]) -> None:
     import glob
 
     folder = _build(session).folder
@@ -213,7 +216,15 @@ def finish_build(session: Session, variables: dict[str, str]) -> None:
     built = Built(
         build=os.urandom(6).hex(), has_python="bin/python" in contents, variables=variables, contents=contents
     )
+    write_json(os.path.join(folder, _LOCK), lock)
     write_json(os.path.join(folder, RECORD), built)
+
+
+@handles(FindLock)
+def find_lock(session: Session, id: str) -> dict[str, object] | None:
+    root = _outside(session).root
+    locks = (read_json(os.path.join(root, name, _LOCK)) for name in list_folder(root) if name.startswith(id))
+    return next(filter(None, locks), None)
 
 
 def _conda_variables(session: Session, folder: str) -> dict[str, str]:
@@ -247,4 +258,9 @@ def end_build(session: Session) -> None:
 
 @handles(PruneEnvironments)
 def prune(session: Session, keep_current: bool, cleaned_runs: list[str], dry_run: bool) -> dict[str, int]:
-    return _outside(session).prune(cleaned_runs, keep_current, dry_run)
+    session.activate(None)
+    stores = {
+        store.root: store for store in (EnvironmentStore(session, place) for place in ("home", "workdir"))
+    }
+    pruned = [store.prune(cleaned_runs, keep_current, dry_run) for store in stores.values()]
+    return {name: size for freed in pruned for name, size in freed.items()}

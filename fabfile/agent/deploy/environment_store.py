@@ -65,12 +65,12 @@ def glibc_version() -> str:
 class EnvironmentStore:
     """Make it while the session is outside any environment."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, place: str) -> None:
         self._session = session
         self._home = os.path.expanduser("~")
         if chosen := session.environment.get("FABFLEET_ENVIRONMENTS"):
             self.root = os.path.normpath(os.path.join(self._home, os.path.expanduser(chosen)))
-        elif session.environment_place == "workdir" and not self._is_at_home(session.workdir):
+        elif place == "workdir" and not self._is_at_home(session.workdir):
             self.root = os.path.join(session.state, "environments")
         else:
             self.root = os.path.join(self._home, ".fabfleet", "environments")

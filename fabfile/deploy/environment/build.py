@@ -29,7 +29,7 @@ from ...protocol.deploy.environment import (
 )
 from ...protocol.deploy.setup import RunSetup
 from ...transport.agent_client import AgentClient
-from .lock import CondaPackages, Indexes, Lock, PythonPackages, lock_id
+from .lock import CondaPackages, Indexes, Lock, PythonPackages, lock_id, without_indexes
 from .programs import InstallerError, Uv, cache_folder, index_options, is_public
 
 if TYPE_CHECKING:
@@ -136,7 +136,8 @@ class _NodeBuild:
             if not conda:
                 self._make_virtual_environment(pip)
             self._install_python(pip)
-        self._agent.call(FinishBuild(variables=conda["variables"] if conda else {}))
+        variables = conda["variables"] if conda else {}
+        self._agent.call(FinishBuild(variables=variables, lock=without_indexes(self._environment.lock)))
 
     def _bring(self, name: Installer, fetch: Callable[[], Path]) -> None:
         if name not in self._begun["installers"]:

@@ -76,10 +76,14 @@ class Lock(TypedDict):
     """`project.setup` may add to the environment, so it is part of its content."""
 
 
+def without_indexes(lock: Lock) -> Lock:
+    """As nodes keep it. They are not trusted to say where packages come from."""
+    return {**lock, "pip": {**lock["pip"], "indexes": {}}} if lock["pip"] else lock
+
+
 def lock_id(lock: Lock) -> str:
     """It does not depend on which file named the packages, or on where they are downloaded from."""
-    pip = lock["pip"] and {**lock["pip"], "indexes": None}
-    content = json.dumps([lock["conda"], pip, lock["setup"]], sort_keys=True)
+    content = json.dumps([lock["conda"], without_indexes(lock)["pip"], lock["setup"]], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 

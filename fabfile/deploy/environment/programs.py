@@ -118,17 +118,19 @@ class Uv:
         import uv
 
         settings = self._pip_settings
-        options = [f"--extra-index-url={each}" for each in self._locations("extra-index-url")]
-        options += [f"--find-links={each}" for each in self._locations("find-links")]
+        options = [f"--find-links={each}" for each in self._locations("find-links")]
         options += [f"--allow-insecure-host={each}" for each in settings.get("trusted-host", "").split()]
         if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             options.append("--no-index")
         defaults = {
             "UV_INDEX_URL": settings.get("index-url") if with_index else None,
+            "UV_EXTRA_INDEX_URL": " ".join(self._locations("extra-index-url")),
+            "UV_CONSTRAINT": settings.get("constraint") if arguments[:2] == ("pip", "compile") else None,
             "SSL_CERT_FILE": settings.get("cert"),
             "ALL_PROXY": settings.get("proxy"),
             "UV_PYTHON_DOWNLOADS": "never",
         }
+        # As variables, since other users can read a command line, and an address may hold a password.
         env = {name: value for name, value in defaults.items() if value and name not in os.environ}
         log.debug("running uv %s", " ".join(arguments[:2]))
         argv = [uv.find_uv_bin(), *arguments, *options, f"--python={sys.executable}"]

@@ -75,7 +75,8 @@ def resolve(
     also: list[str],
     upgrade: bool,
 ) -> Lock:
-    """`files` are the project's. `also` are requirements that the task adds, unless the project names them."""
+    """`files` are the project's. `also` are requirements that the task adds, unless the project
+    chooses their versions."""
     project = inventory.project
     assert project.environment
     if not (project.root / project.environment).is_file():
@@ -149,7 +150,7 @@ def _solve(
     lock = Lock(format=FORMAT, file=project.environment, conda=None, pip=None, setup=None)
     inputs = with_includes(path)
     named = set(re.findall(r"[\w.-]+", " ".join(re.sub("#.*", "", read_text(each)) for each in inputs)))
-    also = [each for each in also if each.partition("==")[0] not in named]
+    also = [each for each in also if "==" not in each or each.partition("==")[0] not in named]
     versions = sorted({python_version(each) for each in platforms.values()})
     resolver = PythonResolver(project.root, versions, earlier and earlier["pip"], also, say, inputs)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal, Optional, TypedDict
 
 from ..request import Request
@@ -109,6 +110,13 @@ class FinishBuild(Request[None]):
     """Marks the environment as whole."""
 
     variables: dict[str, str]
+    lock: Mapping[str, object]
+
+
+class FindLock(Request["dict[str, object] | None"]):
+    """The lock that an environment of this id was built from."""
+
+    id: str
 
 
 class EndBuild(Request[None]):
