@@ -64,6 +64,7 @@ class _Ticker:
             self._published = store.records.end
             store.save_cursors()
             publish(store)
+            _remove_spent_checkpoints(store)
             self._publish_at = time.monotonic() + max(3, 50 * (time.monotonic() - began))
 
 
@@ -96,6 +97,7 @@ def drive_sweep(
         counts = publish_run(store, failures)
         watch.check(counts.failed)  # the last results may have come after the last tick
         share_large_files(store, engine, failures)
+        notify_if_ended(store, engine, counts)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -106,6 +108,21 @@ def drive_sweep(
     if abandoned is not None:
         raise abandoned
     return Ending(counts, failures, interrupted)
+
+
+def notify_if_ended(store: Store, engine: Engine, counts: Counts) -> None:
+    """Call it after `publish_run`."""
+    if store.run.finished and any("notify" in file for file in store.header["recipes"]):
+        from .notify import notify_once
+
+        notify_once(store, engine, counts)
+
+
+def _remove_spent_checkpoints(store: Store) -> None:
+    if any("needs_checkpoint" in file for file in store.header["recipes"]):
+        from .checkpoints import remove_finished
+
+        remove_finished(store)
 
 
 def publish_run(store: Store, failures: dict[str, str]) -> Counts:
@@ -119,6 +136,7 @@ def publish_run(store: Store, failures: dict[str, str]) -> Counts:
     else:
         store.save_cursors()
         publish(store)
+        _remove_spent_checkpoints(store)
         counts = store.counts()
     is_complete = store.round > 0 and not counts.queued
     is_stopped = store.is_stopped and not failures and not is_complete

@@ -18,6 +18,7 @@ from ..config.value import Section, Value
 from ..errors import Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import read_tags
+from ..inventory.passed import read_names
 from ..protocol.sweep.function import KEYWORDS, WORKER_COMMAND, FunctionSpec
 from ..protocol.sweep.journal import FileSettings
 from ..scheduling.cells import Needs
@@ -45,20 +46,14 @@ _KEYS = (
     ),
     *("seed", "seed_by", "inputs"),
     *("function", "fresh"),
+    *("grace", "notify", "pass_env"),
 )
 _KNOWN_EARLY = frozenset({"config", "cell", "seed"})
-_KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot"}
+_KNOWN_ON_THE_NODE = NODE_NAMES | {"out", "slot", "checkpoint"}
 _MAX_NAME_PARTS = 6
 _THE_STUDYS_BESIDE_EXPAND = (
-    "grid",
-    "cells",
-    "sample",
-    "memory",
-    "result_file",
-    "collect",
-    "seed",
-    "seed_by",
-    "inputs",
+    *("grid", "cells", "sample", "memory", "result_file", "collect", "seed", "seed_by", "inputs"),
+    *("grace", "notify", "pass_env"),
 )
 """A file with `expand` is also its study's own. Every new key goes here, since such a file may use it already."""
 
@@ -136,6 +131,8 @@ def _read(
 
         function = read_function(keys, inventory.project.root, rows)
     settings = _file_settings(keys, function, params, say)
+    if names := sorted({*inventory.project.pass_env, *read_names(keys.or_blank("pass_env"))}):
+        settings["pass_env"] = names
     if "config" in set(settings["names"]) - params:
         if given is not None:
             raise command.error("uses {config}, but this sweep is a mapping, so there is no file to name")
@@ -182,6 +179,14 @@ def _collect(value: Value) -> list[str]:
     return [_in_out(item, 'a glob inside {out}, such as "*.png"') for item in value.items()]
 
 
+def _notify(value: Value, say: Say) -> CommandSpec:
+    from ..protocol.sweep.notify import PLACEHOLDERS
+
+    command = compile_command(value, PLACEHOLDERS, PLACEHOLDERS)
+    command.warn(say)
+    return command.spec
+
+
 def _output(value: Value) -> str:
     if value.inner_path() in (".", "*", "**"):
         raise value.error("name the files or folders that cells write, not the whole project")
@@ -224,6 +229,12 @@ def _file_settings(
         settings["has_memory"] = True
     if "collect" in keys:
         settings["collect"] = _collect(keys["collect"])
+    if "checkpoint" in used & on_node:
+        settings["needs_checkpoint"] = True
+    if "grace" in keys:
+        settings["grace"] = keys["grace"].seconds(allow_zero=True)
+    if "notify" in keys:
+        settings["notify"] = _notify(keys["notify"], say)
     return settings
 
 

@@ -19,7 +19,7 @@ from ..transport.agent_client import AgentClient
 from ..transport.group import failures as failures_of
 from ..transport.sessions import node_failures, visit_once
 from . import live
-from .control import publish_run
+from .control import notify_if_ended, publish_run
 from .engines.base import make_engine
 from .listing import Listing
 from .outlook import outlook_of, timing_of
@@ -181,6 +181,7 @@ class SweepHandle(RunHandle):
             failures = self._engine.collect(self.store) | (earlier or {})
             self._collected = publish_run(self.store, failures)
             share_large_files(self.store, self._engine, failures)
+            notify_if_ended(self.store, self._engine, self._collected)
             if not failures and not self.run.finished:
                 write_last_seen(self.run, self.store.round, self._engine.running, [])
         return failures

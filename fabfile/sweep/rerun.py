@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from ..config.value import Section, Value
 from ..errors import InputError, suggest
 from ..inventory.inventory import Project
+from ..inventory.passed import passed_values
+from ..protocol.sweep.passed import names_in
 from ..runs.folder import LATEST, RunFolder, is_run
 from .cells import Cell
 from .code import copy_name
@@ -71,6 +73,7 @@ def old_rounds(
             path = path_then(facts[round - 1], store.cells[number].config)
             rule = facts[round - 1]["seeds"].get(path)
             cells.append(replace(store.cells[number], config=path, seed_rule=rule, retired=False))
+        passed_values(names_in(record["header"]["recipes"]))
         engine = engine_like(record)
         engine.check(_sweep_files(record, cells), detach=False, no_sync=False)
         rounds.append(OldRound(record, own, cells, engine))
@@ -129,6 +132,9 @@ def begin(store: Store, original: Store, old: OldRound) -> None:
     header, code = old.record["header"].copy(), original.code_of(old.record["header"])
     cells = [*store.cells, *old.cells]
     header.pop("max_failures", None)
+    header["recipes"] = [file.copy() for file in header["recipes"]]
+    for file in header["recipes"]:
+        file.pop("notify", None)
     header["round"] = store.round + 1
     header["engine"] = old.engine.settings
     header["digest"] = code.name

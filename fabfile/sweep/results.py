@@ -79,6 +79,8 @@ def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
         }
         if "cause" in record:
             row["cause"] = record["cause"]
+        if "resumed" in record:
+            row |= {"resumed": record["resumed"], "restarted": record["restarted"]}
         yield row | {"note": record["note"]} if "note" in record else row
 
 
@@ -106,7 +108,8 @@ def _depth(value: Any) -> int:
 
 
 def _own_fields(row: dict[str, Any]) -> dict[str, Any]:
-    return flatten(row["result"], "result", flatten(row["params"], "params", {}))
+    own = {"resumed": row["resumed"], "restarted": row["restarted"]} if "resumed" in row else {}
+    return flatten(row["result"], "result", flatten(row["params"], "params", own))
 
 
 def publish(store: Store) -> None:

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Callable
 
+from ...protocol.sweep.passed import VARIABLE
 from ..programs import program
 from .warm_batches import IDLE_SECONDS
 
@@ -19,13 +20,21 @@ class DaskPools:
         self._idle: list[tuple[float, subprocess.Popen[bytes]]] = []
 
     def run(
-        self, folder: str, node: str, shared: str, *, warm: bool, is_wanted: Callable[[], bool]
+        self,
+        folder: str,
+        node: str,
+        shared: str,
+        passed: dict[str, str],
+        *,
+        warm: bool,
+        is_wanted: Callable[[], bool],
     ) -> tuple[int, str]:
         """Runs a batch for as long as it is wanted. Returns its pool's exit status and complaint."""
         pool = self._reuse(folder) if warm else None
         # common/children.py changes the current folder, which a thread inside Dask's process must not do.
         pool = pool or subprocess.Popen(
             program("sweep.warm_batches" if warm else "sweep.batch", folder, node, shared),
+            env={**os.environ, VARIABLE: json.dumps(passed)} if passed else None,
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -100,6 +100,7 @@ def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell:
             folder,
             name,
             reservations,
+            given["passed"],
             warm=bool(config and "function" in config),
             # Dask cannot interrupt a task, but it marks one that its client has dropped.
             is_wanted=lambda: (

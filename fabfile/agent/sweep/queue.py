@@ -25,6 +25,7 @@ from ...protocol.sweep.journal import (
     Round,
     RoundRequest,
     add_event,
+    longest_grace,
     read_queued_cell,
     round_on_node,
 )
@@ -57,6 +58,7 @@ from ..session import Session, core_count
 from .attempt import DISK_FULL
 from .delivery import checked_offset, send_attempts, send_outputs
 from .journal import FILE_NAME, Journal
+from .passed import require_values
 from .pool import (
     POOL_DIED,
     RESERVE_BYTES,
@@ -146,6 +148,8 @@ class RunQueue:
         log = os.path.join(folder, "pool.log")
         if free_bytes(folder) < ROOM_TO_START:
             raise RefusedError(DISK_FULL)
+        if self.journal.rounds:
+            require_values(self.journal.latest_round)
         if self.false_starts >= _MOST_FALSE_STARTS:
             last_lines = read_tail(log, 2000).decode(errors="replace").splitlines()[-1:]
             raise RefusedError(f"its pool ends as soon as it starts: {''.join(last_lines)} (see {log})")
@@ -299,14 +303,20 @@ def settle(session: Session) -> WorkLeft:
     with queue.reservations.locked():
         queue.refresh()
     if not journal.has_work or (journal.is_refused and not journal.running):
-        _wait_for_exit(queue.pools)
+        _wait_for_exit(queue)
     queue.deliver(all_outputs=True)
     return {"running": len(journal.running), "has_work": journal.has_work, "has_pool": bool(queue.pools)}
 
 
-def _wait_for_exit(pools: list[Entry]) -> None:
-    deadline = time.monotonic() + processes.GRACE + 20
-    while any(processes.is_alive(pool["owner"]) for pool in pools) and time.monotonic() < deadline:
+def _ending_seconds(journal: Journal) -> float:
+    """How long a pool may need to end its cells."""
+    files = (file for settings in journal.rounds.values() for file in settings["configs"])
+    return longest_grace(files) + processes.GRACE + 20
+
+
+def _wait_for_exit(queue: RunQueue) -> None:
+    deadline = time.monotonic() + _ending_seconds(queue.journal)
+    while any(processes.is_alive(pool["owner"]) for pool in queue.pools) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
@@ -333,7 +343,7 @@ def drop_cells(session: Session, folder: str, cells: list[int]) -> None:
         append_using_reserve(journal, [("cancel", here)] if here else [])
         for pool in queue.pools if here else ():
             wake(pool)
-    deadline = time.monotonic() + processes.GRACE + 20
+    deadline = time.monotonic() + _ending_seconds(journal)
     while journal.cancelled.intersection(here):
         queue.require_responsive_pools()
         if time.monotonic() > deadline:
@@ -367,6 +377,6 @@ def stop(session: Session, folder: str, round: int) -> None:
         alive = [pool["owner"][0] for pool in queue.pools if processes.is_alive(pool["owner"])]
         for number in signals:
             processes.send(alive, number)
-        _wait_for_exit(queue.pools)
+        _wait_for_exit(queue)
     with queue.reservations.locked():
         queue.refresh()

@@ -23,6 +23,8 @@ class DaskRound(TypedDict):
     round: int
     configs: list[FileSettings]
     env: dict[str, str]
+    passed: dict[str, str]
+    """The values of `pass_env`, which no journal gets."""
     outputs: list[str]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from ....common.files import remove_file, write_json
 from ....common.wire import Wire
 from ....errors import FleetError, Say
+from ....inventory.passed import passed_values
 from ....protocol.request import Reply, Request
 from ....protocol.sweep.dask_worker import (
     BeginDelivery,
@@ -23,7 +24,8 @@ from ....protocol.sweep.dask_worker import (
     Pull,
     RoundBundle,
 )
-from ....protocol.sweep.journal import MOST_LOSSES
+from ....protocol.sweep.journal import MOST_LOSSES, longest_grace
+from ....protocol.sweep.passed import names_in
 from ....protocol.sweep.status import AttemptView
 from ....transport.agent_package import PACKAGE, agent_digest, agent_sources, agent_zip
 from ...collector import Collector
@@ -62,7 +64,13 @@ class Feeder:
         self._package = package = f"{PACKAGE}_{agent_digest()}"
         self._key = f"fabfleet-{os.urandom(6).hex()}"
         header = store.header
-        settings = DaskRound(round=store.round, configs=header["recipes"], env=env, outputs=header["outputs"])
+        settings = DaskRound(
+            round=store.round,
+            passed=passed_values(names_in(header["recipes"])),
+            configs=header["recipes"],
+            env=env,
+            outputs=header["outputs"],
+        )
 
         bundle = RoundBundle(
             loader=agent_sources()["agent/sweep/dask_loader.py"],
@@ -208,6 +216,6 @@ class Feeder:
         if self._client.status != "running":
             return
         self._client.cancel(list(self._in_flight))
-        deadline = time.monotonic() + _LEAVE_SECONDS
+        deadline = time.monotonic() + _LEAVE_SECONDS + longest_grace(self._store.header["recipes"])
         while False in self._ask(Leave(key=self._key)).values() and time.monotonic() < deadline:
             time.sleep(0.1)

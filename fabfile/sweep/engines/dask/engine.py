@@ -45,6 +45,10 @@ class DaskEngine(Engine):
                 raise file.keys["collect"].error(
                     "does not go with --engine dask: nothing stays on the workers, so the rest would be lost"
                 )
+            if "needs_checkpoint" in file.settings:
+                raise InputError(
+                    f"{file.path}: {{checkpoint}} does not go with --engine dask: nothing stays on the workers"
+                )
             if file.inputs:
                 raise file.keys["inputs"].error(
                     "does not go with --engine dask, which hashes nothing on its workers"
