@@ -256,7 +256,10 @@ class _NodeBuild:
         def fetch() -> list[Path]:
             fetcher = self._wheels()
             built = (fetcher.build(file.as_uri()) if file.suffix != ".whl" else [file] for file in files)
-            return [*fetcher.fetch(pins), *(wheel for each in built for wheel in each)]
+            return [
+                *fetcher.fetch(pins, verify=packages["has_all_hashes"]),
+                *(wheel for each in built for wheel in each),
+            ]
 
         def from_here() -> None:
             if names := projects + self._send_files(environment.fetch_once("wheels", platform, fetch)):

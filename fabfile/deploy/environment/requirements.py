@@ -145,6 +145,7 @@ class PythonResolver:
                 with_index=not _CHOOSES_INDEX.search(texts),
             )
         packages = self._read(text, folder, python)
+        packages["has_all_hashes"] = "--hash=" in texts
         found, own = read_indexes(text), self._uv.own_indexes
         bases = [folder, *(path.parent for path in self.inputs)]
         packages["indexes"] = Indexes(
@@ -160,13 +161,17 @@ class PythonResolver:
         requires = document.get("requires-python", requires)
         text = self._uv.run(file.parent, "export", "--frozen", "--no-header", "--no-annotate")
         packages = self._read(text, file.parent, requires)
+        wheels = (wheel for package in document.get("package", ()) for wheel in package.get("wheels", ()))
+        packages["has_all_hashes"] = all("hash" in wheel for wheel in wheels)
         registries = {package.get("source", {}).get("registry") for package in document.get("package", ())}
         folders = sorted(each for each in registries if each and not is_remote(each))
         packages["indexes"]["links"] = [self._in_project(each, [file.parent]) for each in folders]
         if self.also:
             names = [pin["requirement"].split("==") for pin in packages["pins"]]
             pinned = {parts[0]: parts[1] for parts in names if len(parts) == 2}
-            packages["pins"] += self._resolve(file.parent, [], requires, installed=pinned)["pins"]
+            added = self._resolve(file.parent, [], requires, installed=pinned)["pins"]
+            packages["pins"] += added
+            packages["has_all_hashes"] &= not added
         return packages
 
     def _in_project(self, location: str, bases: Iterable[Path]) -> str:
@@ -178,7 +183,12 @@ class PythonResolver:
 
     def _read(self, text: str, folder: Path, python: str) -> PythonPackages:
         packages = PythonPackages(
-            python=python, pins=[], files=[], projects={}, indexes=Indexes(extra=[], links=[])
+            python=python,
+            pins=[],
+            has_all_hashes=False,
+            files=[],
+            projects={},
+            indexes=Indexes(extra=[], links=[]),
         )
         for line in text.replace("\\\n", " ").splitlines():
             if not line.strip() or line.lstrip().startswith(("--", "#")):

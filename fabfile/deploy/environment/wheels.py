@@ -55,6 +55,14 @@ def keep_local_file(file: LocalFile, root: Path) -> Path:
     return kept
 
 
+def _verify(wheels: list[Path], pins: list[Pin]) -> None:
+    hashes = {canonicalize_name(re.split("[= ]", pin["requirement"])[0]): pin["hashes"] for pin in pins}
+    for wheel in wheels:
+        known = [h for h in hashes.get(canonicalize_name(wheel.name.split("-")[0]), ()) if "sha256:" in h]
+        if known and f"sha256:{sha256_of(wheel)}" not in known:
+            raise InstallerError(f"{wheel.name} is not the file that was locked: its hash differs")
+
+
 class WheelFetcher:
     """Its wheels last as long as `folder`. pip's own cache saves downloading them again."""
 
@@ -80,7 +88,7 @@ class WheelFetcher:
             *(f"--platform={tag}" for tag in platform_tags(platform)),
         )
 
-    def fetch(self, pins: list[Pin]) -> list[Path]:
+    def fetch(self, pins: list[Pin], *, verify: bool) -> list[Path]:
         """A package without a wheel is built here, which serves if it is pure Python or the node is like us."""
         if not pins:
             return []
@@ -89,25 +97,15 @@ class WheelFetcher:
         except InstallerError:
             wheels = []
         if len(wheels) == len(pins):
-            self._verify(wheels, pins)
+            _verify(wheels, pins if verify else [])
             return wheels
         if len(pins) > 1:
-            return self.fetch(pins[: len(pins) // 2]) + self.fetch(pins[len(pins) // 2 :])
+            half = len(pins) // 2
+            return self.fetch(pins[:half], verify=verify) + self.fetch(pins[half:], verify=verify)
         return self.build(pins[0]["requirement"])
 
     def build(self, requirement: str) -> list[Path]:
         return self._pip([requirement], "wheel")
-
-    def _verify(self, wheels: list[Path], pins: list[Pin]) -> None:
-        """Where several indexes have a version, the lock holds the hashes of only one, so nothing can be said."""
-        indexes = self._indexes
-        if bool(indexes["index"]) + len(indexes["extra"]) + len(indexes["links"]) > 1:
-            return
-        hashes = {canonicalize_name(re.split("[= ]", pin["requirement"])[0]): pin["hashes"] for pin in pins}
-        for wheel in wheels:
-            known = [h for h in hashes.get(canonicalize_name(wheel.name.split("-")[0]), ()) if "sha256:" in h]
-            if known and f"sha256:{sha256_of(wheel)}" not in known:
-                raise InstallerError(f"{wheel.name} is not the file that was locked: its hash differs")
 
     def uv_program(self) -> Path:
         """Our own where that runs on the node, and otherwise its makers' build from the user's index."""
