@@ -5,6 +5,8 @@ TYPE_CHECKING = False
 
 __version__ = "0.2.0"
 __all__ = [
+    "CallError",
+    "CallTimeoutError",
     "Cluster",
     "FleetError",
     "InputError",
@@ -21,7 +23,16 @@ if TYPE_CHECKING:
     from .api.cluster import Cluster
     from .api.run import Run
     from .cli import ns
-    from .errors import FleetError, InputError, NodeError, RunBusyError, UnreachableError, WaitTimeoutError
+    from .errors import (
+        CallError,
+        CallTimeoutError,
+        FleetError,
+        InputError,
+        NodeError,
+        RunBusyError,
+        UnreachableError,
+        WaitTimeoutError,
+    )
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """`Cluster`, put together from one class for each area of the product."""
 
 from .dashboard import DashboardMethods
+from .executors import ExecutorMethods
 from .files import FileMethods
 from .health import HealthMethods
 from .nodes import NodeMethods
@@ -19,6 +20,7 @@ class Cluster(
     FileMethods,
     RemoteMethods,
     SweepMethods,
+    ExecutorMethods,
     RunMethods,
     DashboardMethods,
     WorkerMethods,

@@ -182,7 +182,7 @@ class Store:
     @property
     def is_executor(self) -> bool:
         """Whether its cells are an executor's calls, which are added while it runs."""
-        return any("calls" in settings for settings in self.header["recipes"])
+        return bool(self.run.info.get("executor"))
 
     def _read_cells(self) -> list[Cell]:
         needs = functools.cache(_read_needs)

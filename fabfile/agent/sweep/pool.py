@@ -15,6 +15,7 @@ from ...common import children, processes
 from ...common.command import fill_command
 from ...common.files import flush, free_bytes, remove_file, write_json
 from ...protocol.resources import Holding, Resources
+from ...protocol.sweep.function import LINGER, LINGER_SECONDS
 from ...protocol.sweep.journal import Event, FileSettings, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
 from ...scheduling.allocate import Allocation
@@ -226,6 +227,11 @@ class Pool:
         return bool(self._workers and self._workers.retire_all())
 
     def _expects_cells(self) -> bool:
+        """An executor adds calls at any time, and keeps the file fresh for as long as it is attached."""
+        if self._workers and not self._journal.has_work:
+            with contextlib.suppress(OSError):
+                touched = os.path.getmtime(os.path.join(self._journal.folder, LINGER))
+                return abs(time.time() - touched) < LINGER_SECONDS
         return self._journal.has_work
 
     def _start_next(self, others: list[Entry]) -> bool:

@@ -12,6 +12,10 @@ WORKER_COMMAND: ArgumentList = {"argv": [["", "python", ""], ["-u"], ["-c"]]}
 KEYWORDS = "**"
 """The name of the value that holds all of a cell's parameters, as JSON."""
 
+LINGER = "linger"
+LINGER_SECONDS = 10
+"""A pool with nothing to do keeps its workers for this long after that file, beside its journal, was written."""
+
 
 class _OptionalFunctionSpec(TypedDict, total=False):
     calls: dict[str, Any]

@@ -140,6 +140,8 @@ class AttemptDetails(TypedDict, total=False):
     last_line: str
     """The result's JSON, or a line that may be that."""
     note: str
+    pickled: str
+    """What an executor's call returned or raised, in base64. It is empty if that is in a file instead."""
     result_missed: bool
     """Whether the note is about a result that was not taken."""
     refused: str

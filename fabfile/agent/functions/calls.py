@@ -1,0 +1,171 @@
+"""Runs an executor's pickled calls in a warm worker. protocol/sweep/calls.py describes them.
+
+Every call is unpickled afresh, so that what one call does to its function or arguments never reaches the next.
+"""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import copy
+import functools
+import importlib
+import io
+import json
+import mmap
+import operator
+import os
+import pickle
+import sys
+import types
+import weakref
+from typing import Any
+
+from ...protocol.sweep.calls import OUT, RESULT_FILE, SHARED, CallSettings
+from .target import Details, failure
+
+_LARGEST_IN_RECORD = 2**14
+_LARGEST_IN_ROW = 2**12
+
+
+class _Unpickler(pickle.Unpickler):
+    out: str
+
+    def persistent_load(self, pid: Any) -> str:
+        assert pid == OUT
+        os.makedirs(self.out, exist_ok=True)
+        return self.out
+
+
+class Runner:
+    def __init__(self, settings: CallSettings, run_folder: str) -> None:
+        self._shared = os.path.join(run_folder, SHARED)
+        self._callers_python = settings["python"]
+        self._callers_classes: weakref.WeakSet[type] = weakref.WeakSet()
+        # The worker has put the working folder first. The caller's own path decides instead.
+        sys.path[:1] = [
+            os.path.join(self._shared, settings["cloudpickle"]),
+            *(os.path.abspath(os.path.join(settings["root"], folder)) for folder in settings["path"]),
+        ]
+        # To a call that uses joblib itself, its own slots are the whole machine.
+        os.environ.setdefault("LOKY_MAX_CPU_COUNT", os.environ["OMP_NUM_THREADS"].partition(",")[0])
+
+    def __call__(self, call: str, out: str) -> Details:
+        try:
+            function, arguments, *values = (self._load(part, out) for part in call.split(" "))
+            if values:
+                count = len(values) - len(arguments)
+                arguments = values[:count], dict(zip(arguments, values[count:]))
+            details = self._returned(function(*arguments[0], **arguments[1]), out)
+        except BaseException as error:
+            details = self._raised(error, out)
+        return {**details, "files": True} if os.access(out, os.F_OK) else details
+
+    def _load(self, part: str, out: str) -> Any:
+        data, *buffers = part.split(",")
+        is_shared = data[0] == "@"
+        with self._open(data) if is_shared else io.BytesIO(binascii.a2b_base64(data)) as file:
+            unpickler = _Unpickler(file, buffers=map(self._mapped, buffers))
+            unpickler.out = out
+            value, classes = unpickler.load()
+        if classes:
+            self._callers_classes.update(classes)
+        return value
+
+    def _open(self, piece: str) -> io.BufferedReader:
+        return open(f"{self._shared}/{piece[1:]}", "rb")
+
+    def _mapped(self, piece: str) -> mmap.mmap:
+        """All workers read one copy in memory, and a call that writes to it changes only its own."""
+        with self._open(piece) as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def _returned(self, result: object, out: str) -> Details:
+        if _survives_json(result):
+            return {"exit_code": 0, "last_line": json.dumps(result)}
+        data = self._dump(result)
+        details = {"exit_code": 0, **_outcome(data, out)}
+        if len(data) <= _LARGEST_IN_ROW:
+            with contextlib.suppress(Exception):  # the row then does without
+                details["last_line"] = json.dumps(result, default=_simpler, separators=(",", ":"))
+        return details
+
+    def _raised(self, error: BaseException, out: str) -> Details:
+        """The traceback travels beside the exception, since the caller may be unable to load that."""
+        import traceback
+
+        details = failure(error)
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        forms = [_Rebuilt(error, vars(error)), _Rebuilt(error, {}), None]
+        for form in [error, *forms] if _can_be_copied(error) else forms:
+            with contextlib.suppress(Exception):
+                return {**details, **_outcome(pickle.dumps((text, self._dump(form)), 5), out)}
+        return details
+
+    def _dump(self, value: object) -> bytes:
+        file = io.BytesIO()
+        self._pickler(file, 5).dump(value)
+        return file.getvalue()
+
+    @functools.cached_property
+    def _pickler(self) -> Any:
+        classes, theirs = self._callers_classes, self._callers_python
+        ours = "{} {}.{}".format(sys.implementation.name, *sys.version_info[:2])
+        base: Any = importlib.import_module("cloudpickle").Pickler
+
+        class Pickler(base):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, type) and value in classes:  # so that it comes back as the caller's own
+                    return importlib.import_module("pkgutil").resolve_name, (
+                        f"__main__:{value.__qualname__}",
+                    )
+                if isinstance(value, types.CodeType) and ours != theirs:
+                    raise pickle.PicklingError(
+                        f"the result holds code of {ours}, which the caller's {theirs} cannot load. "
+                        "Return plain data, or set python in hosts.yaml to the caller's version."
+                    )
+                return super().reducer_override(value)
+
+        return Pickler
+
+
+def _survives_json(value: Any) -> bool:
+    if type(value) is int:
+        return value.bit_length() <= 64
+    if type(value) is str:
+        return len(value) <= _LARGEST_IN_ROW and value.isascii()
+    return value is None or type(value) in (float, bool)
+
+
+def _simpler(value: Any) -> Any:
+    return vars(value) if hasattr(value, "__dataclass_fields__") else value.tolist()
+
+
+def _outcome(data: bytes, out: str) -> Details:
+    if len(data) <= _LARGEST_IN_RECORD:
+        return {"pickled": binascii.b2a_base64(data, newline=False).decode()}
+    os.makedirs(out, exist_ok=True)
+    with open(os.path.join(out, RESULT_FILE), "wb") as file:
+        file.write(data)
+    return {"pickled": ""}
+
+
+def _can_be_copied(error: BaseException) -> bool:
+    """pickle calls an exception's class with its `args`, which many constructors do not expect."""
+    try:
+        return str(copy.copy(error)) == str(error)
+    except Exception:
+        return False
+
+
+class _Rebuilt:
+    """Unpickles as an exception that is made without its constructor."""
+
+    def __init__(self, error: BaseException, attributes: dict[str, Any]) -> None:
+        self._error = error
+        self._attributes = attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind, args = type(self._error), self._error.args
+        return operator.methodcaller("__new__", kind), (kind,), {**self._attributes, "args": args}

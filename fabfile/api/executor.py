@@ -1,0 +1,147 @@
+"""A `concurrent.futures.Executor` whose calls run on the nodes."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import itertools
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from ..runs.folder import RunFolder
+from ..sweep.calls.call import Call
+from ..sweep.calls.run import CallRun, Function
+from ..sweep.engines.ssh.engine import PoolEngine
+from .base import Scope
+from .options import Options
+
+if TYPE_CHECKING:
+    from .run import Run
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_open_runs: weakref.WeakSet[CallRun] = weakref.WeakSet()
+
+
+class Executor(concurrent.futures.Executor):
+    """`Cluster.executor` makes one. Any thread may use it."""
+
+    def __init__(self, scope: Scope, options: Options) -> None:
+        self._scope = scope
+        engine = PoolEngine(scope.inventory, {"name": "ssh", **scope.choice}, scope.say)
+        self._calls = CallRun(engine, options, scope.working)
+        _open_runs.add(self._calls)
+        weakref.finalize(self, self._calls.close, cancel=False)
+
+    @property
+    def run(self) -> Run:
+        from .run import Run
+
+        return Run(self._scope, RunFolder(self._calls.folder.path))
+
+    def submit(
+        self, fn: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> Future[_Result]:
+        """The function and its arguments are pickled now. If that fails, the future has the error."""
+        return self._submit(fn, args, kwargs)
+
+    def _submit(self, fn: Callable[..., Any] | Function, args: tuple[Any, ...], kwargs: Any) -> Future[Any]:
+        calls = self._calls
+        calls.require_open()
+        try:
+            call = calls.call(fn if isinstance(fn, Function) else calls.function(fn), args, kwargs)
+        except Exception as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        calls.submit(call)
+        return call
+
+    def map(
+        self,
+        fn: Callable[..., _Result],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Generator[_Result, None, None]:
+        """`chunksize` has no effect, since calls travel in batches anyway. `buffersize` is as in Python 3.14."""
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be None or > 0")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        self._calls.require_open()
+        function = self._calls.function(fn)
+        unsent = (self._submit(function, args, {}) for args in zip(*iterables, strict=False))
+        futures = deque(itertools.islice(unsent, buffersize))
+
+        def results() -> Generator[_Result, None, None]:
+            try:
+                while futures:
+                    if buffersize:
+                        futures.extend(itertools.islice(unsent, 1))
+                    futures[0].exception(None if deadline is None else deadline - time.monotonic())
+                    yield futures.popleft().result()
+            finally:
+                self._calls.abandon([future for future in futures if isinstance(future, Call)])
+
+        return results()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Ctrl-C while it waits stops the calls."""
+        self._calls.close(cancel=cancel_futures)
+        if wait:
+            _join(self._calls)
+            if error := self._calls.error:
+                self._calls.error = None
+                raise error
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._calls.stop()
+        self.shutdown()
+
+    # For integrations/:
+
+    @property
+    def _is_open(self) -> bool:
+        return self._calls.is_open
+
+    def _width(self) -> int:
+        return self._calls.width()
+
+    def _stop(self) -> None:
+        self._calls.stop()
+
+    def _files_of(self, future: Future[Any]) -> str | None:
+        return self._calls.files_of(future) if isinstance(future, Call) else None
+
+    def __repr__(self) -> str:
+        return f"<Executor of the run {self._calls.folder.name}>"
+
+
+def _join(calls: CallRun) -> None:
+    try:
+        calls.join()
+    except KeyboardInterrupt:
+        calls.stop()
+        calls.join()
+        raise
+
+
+@atexit.register
+def _finish_all() -> None:
+    """As with the standard executors, the program waits for its calls, unless Ctrl-C is what ends it."""
+    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
+        sys, "ps1"
+    )
+    for calls in list(_open_runs):
+        if was_interrupted:
+            calls.stop()
+        calls.close(cancel=False)
+        _join(calls)

@@ -1,0 +1,1 @@
+"""Backends for other libraries. They are clients of api/."""

@@ -1,0 +1,114 @@
+"""Runs the jobs of a Hydra multirun as an executor's calls. hydra_plugins/ has the class that Hydra finds."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from ..api.cluster import Cluster
+from ..api.executor import Executor
+from ..protocol.sweep.calls import RESULT_FILE
+from ..sweep.calls.packing import OutFolder
+
+log = logging.getLogger("hydra_plugins.fabfleet_launcher")
+
+
+def _job_function(context: Any, task: Callable[..., Any]) -> Callable[..., Any]:
+    """A closure travels by value, and the nodes have no fabfleet to import it from."""
+    state = Singleton.get_state()
+
+    def job(out: str, config: DictConfig, /, **_: object) -> Any:
+        setup_globals()
+        Singleton.set_state(state)
+        with read_write(config.hydra.runtime), open_dict(config.hydra.runtime):
+            config.hydra.runtime.output_dir, config.hydra.runtime.cwd = out, os.getcwd()
+        ended = run_job(task, config, "hydra.runtime.output_dir", None, context)
+        if ended.status is JobStatus.FAILED:  # `return_value` would print a message of its own first
+            raise ended._return_value
+        return ended.return_value
+
+    return job
+
+
+class Jobs:
+    """One run serves the whole multirun, since a sweeper may launch its jobs a few at a time."""
+
+    def __init__(
+        self, context: Any, task: Callable[..., Any], config: DictConfig, options: dict[str, Any]
+    ) -> None:
+        self._context = context
+        self._task = task
+        self._config = config
+        self._options = options
+        self._executor: Executor | None = None
+
+    def _start(self) -> Executor:
+        options = dict(self._options)
+        choice = {key: options.pop(key) for key in ("inventory", "nodes", "exclude")}
+        return Cluster(**choice, on_message=log.info).executor(**options)
+
+    def launch(self, overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+        setup_globals()
+        hydra = self._config.hydra
+        configure_log(hydra.hydra_logging, hydra.verbose)
+        Path(str(hydra.sweep.dir)).mkdir(parents=True, exist_ok=True)
+        executor = self._executor = self._executor or self._start()
+        log.info("Launching %d jobs in the fabfleet run %s", len(overrides), executor.run.name)
+        function = _job_function(self._context, self._task)
+        jobs: dict[Future[Any], JobReturn] = {}
+        try:
+            for number, own in enumerate(overrides, first):
+                shown = " ".join(filter_overrides(own))
+                log.info("\t#%d : %s", number, shown)
+                config = self._context.config_loader.load_sweep_config(self._config, list(own))
+                with open_dict(config):
+                    config.hydra.job.id = config.hydra.job.num = number
+                job = _job_return(config)
+                # The keywords are for the call's row.
+                jobs[executor.submit(function, OutFolder, config, job=number, overrides=shown)] = job
+            for future in as_completed(jobs):
+                _complete(jobs[future], future, executor._files_of(future))
+        except KeyboardInterrupt:
+            executor._stop()
+            raise
+        return list(jobs.values())
+
+
+def _job_return(config: DictConfig) -> JobReturn:
+    """As Hydra would describe the job if it ran here."""
+    HydraConfig.instance().set_config(config)
+    folder = os.path.abspath(os.path.join(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir)))
+    with read_write(config.hydra.runtime), open_dict(config.hydra.runtime):
+        config.hydra.runtime.output_dir = folder
+    return JobReturn(
+        overrides=list(config.hydra.overrides.task),
+        cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),
+        hydra_cfg=OmegaConf.masked_copy(config, ["hydra"]),
+        working_dir=folder if config.hydra.job.chdir else os.getcwd(),
+        task_name=config.hydra.job.name,
+    )
+
+
+def _complete(job: JobReturn, future: Future[Any], files: str | None) -> None:
+    assert job.hydra_cfg
+    if files and os.path.isdir(files):
+        shutil.copytree(
+            files,
+            job.hydra_cfg.hydra.runtime.output_dir,
+            symlinks=True,
+            ignore=shutil.ignore_patterns(RESULT_FILE),
+            dirs_exist_ok=True,
+        )
+    error = future.exception()
+    job.status = JobStatus.FAILED if error else JobStatus.COMPLETED
+    job.return_value = error or future.result()

@@ -1,0 +1,225 @@
+"""An executor's run, from the caller's side: it begins the round, and keeps a controller and its results going."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...common.files import remove_tree
+from ...config.value import Section, Value
+from ...debug import keep_log_in, start_thread
+from ...deploy.sync import Sync
+from ...errors import InputError, Say
+from ...inventory.inventory import Inventory
+from ...protocol.sweep.calls import SHARED, CallSettings
+from ...protocol.sweep.function import WORKER_COMMAND
+from ...protocol.sweep.journal import AttemptRecord, FileSettings
+from ...runs.folder import RunFolder, is_run, run_name
+from ...scheduling.cells import Needs
+from ..cells import Cell
+from ..control import drive_sweep
+from ..engines.ssh.capacity import refuse_misfits
+from ..engines.ssh.engine import PoolEngine
+from ..environment import choose_lock
+from ..files import SweepFile
+from ..power_cut import check_after_restart
+from ..rounds import Round
+from ..store import Store
+from .call import Call
+from .feed import CONFIG, CallFeed, Ended
+from .inbox import Inbox, Withdrawal
+from .labels import params_of, stem_of
+from .outcomes import error_of, result_of
+from .packing import Packed, Packer
+from .shared_files import SharedFiles
+from .supply import OUR_PYTHON, CallSupply
+
+Working = Callable[[str], contextlib.AbstractContextManager[None]]
+
+
+class Function(NamedTuple):
+    """What `map` works out once for all its calls."""
+
+    itself: Callable[..., Any]
+    packed: Packed
+    stem: str
+    fingerprint: bytes
+
+
+class CallRun:
+    def __init__(self, engine: PoolEngine, options: Section, working: Working) -> None:
+        """`options` may have name, slots, gpus, retries and timeout. `working` wraps the controller's thread."""
+        needs = Needs(options.read("slots", Value.count, 1), options.read("gpus", Value.integer, 0))
+        file = SweepFile(CONFIG, options, [Cell(CONFIG, 0, {}, 0, "", 1, needs)], [], _settings(options))
+        refuse_misfits([file], engine.inventory.chosen(engine.settings))
+        sync = Sync(engine.inventory, engine.say)
+        round = Round(engine, [file], sync, choose_lock(engine.inventory, engine.settings, sync, engine.say))
+        self._is_named = "name" in options
+        self.folder = _open_folder(engine.inventory, engine.settings, options.get("name"), engine.say)
+        with contextlib.ExitStack() as lock:
+            lock.enter_context(self.folder.controlled(1))
+            self._store = store = Store(self.folder)
+            self._shared = shared = SharedFiles(self.folder.state / SHARED)
+            calls = _call_settings(engine.inventory, sync, shared, file.settings)
+            file.cells = [dataclasses.replace(cell, needs=needs) for cell in store.cells]
+            store.dropped.remove(store.dropped.cells)
+            round.begin(store)
+            self._packer = Packer(shared)
+            self._inbox = Inbox()
+            self._ended: queue.SimpleQueue[Ended | None] = queue.SimpleQueue()
+            supply = CallSupply(store, shared, calls["cloudpickle"])
+            self._feed = CallFeed(store, self._inbox, supply, needs, self._ended.put, is_named=self._is_named)
+            engine.feed = self._feed
+            held = lock.pop_all()
+        self.error: Exception | None = None
+        """What ended the controller before its time."""
+        start_thread(lambda: self._control(engine, round.sync, held, working))
+        self._answering = start_thread(self._answer)
+
+    def _control(
+        self, engine: PoolEngine, sync: Sync | None, lock: contextlib.ExitStack, working: Working
+    ) -> None:
+        why = f"the run {self.folder.name} was stopped"
+        try:
+            with working("the executor"):
+                keep_log_in(self.folder.state / "debug.log")
+                drive_sweep(self._store, engine, sync, lambda *_: self._feed.tick(), detach=False, owns=False)
+        except Exception as error:
+            self.error, why = error, f"the run {self.folder.name} broke off: {error}"
+        finally:
+            self._inbox.close(f"since {why}", has_reader=False)
+            with contextlib.ExitStack() as at_last:
+                at_last.callback(self._ended.put, None)
+                at_last.push(lock)
+                self._feed.finish(why, self.error)
+                remove_tree(str(self._shared.folder))
+
+    def _answer(self) -> None:
+        """A thread of its own, since unpickling and the futures' callbacks may take long, or call us."""
+        while ended := self._ended.get():
+            ended.reverse()
+            while ended:  # no result stays with us while we wait
+                self._resolve(*ended.pop())
+
+    def _resolve(self, call: Call, outcome: AttemptRecord | BaseException) -> None:
+        if isinstance(outcome, BaseException):
+            return call.set_exception(outcome)
+        if outcome["status"] != "ok":
+            return call.set_exception(error_of(outcome, self.files_of(call)))
+        try:
+            result = result_of(outcome, self.files_of(call))
+        except BaseException as error:
+            return call.set_exception(error)
+        call.set_result(result)
+
+    def files_of(self, call: Call) -> str:
+        return f"{self.folder.path}/cells/{call.name}"
+
+    def width(self) -> int:
+        """How many calls can run at once. It waits for the first login to each node."""
+        self._feed.knows_width.wait()
+        return self._feed.width
+
+    @property
+    def is_open(self) -> bool:
+        return self._inbox.is_open
+
+    def require_open(self) -> None:
+        self._inbox.require_open()
+
+    def function(self, function: Callable[..., Any]) -> Function:
+        fingerprint = self._packer.fingerprint(function) if self._is_named else b""
+        return Function(function, self._packer.function(function), stem_of(function), fingerprint)
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Raises what pickling raises."""
+        name = function.stem
+        if self._is_named:
+            name += (
+                "-"
+                + self._packer.fingerprint((function.fingerprint, args, sorted(kwargs.items()))).hex()[:20]
+            )
+        packed = self._packer.call(function.packed, args, kwargs)
+        return Call(name, params_of(function.itself, args, kwargs), packed, self._withdraw)
+
+    def submit(self, call: Call) -> None:
+        self._inbox.put(call)
+
+    def _withdraw(self, call: Call) -> None:
+        self._inbox.withdraw(withdrawal := Withdrawal([call]))
+        withdrawal.decided.wait()
+
+    def abandon(self, calls: list[Call]) -> None:
+        """Withdraws calls that nobody will look at, without waiting."""
+        self._inbox.withdraw(Withdrawal(calls))
+
+    def close(self, *, cancel: bool) -> None:
+        self._inbox.close("after shutdown")
+        if cancel:
+            self._inbox.withdraw(withdrawal := Withdrawal([], everything=True))
+            withdrawal.decided.wait()
+            for call in withdrawal.calls:
+                if call.is_withdrawn:
+                    call.note_cancelled()
+
+    def stop(self) -> None:
+        if self._answering.is_alive():
+            self._store.mark_stopped()
+        self._inbox.close("after shutdown")
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._answering:
+            self._answering.join()
+
+
+def _settings(options: Section) -> FileSettings:
+    return {
+        "command": WORKER_COMMAND,
+        "env": {},
+        "names": [],
+        "needs_out": False,
+        "cwd": ".",
+        "timeout": options.optional("timeout", Value.seconds),
+        "retries": options.read("retries", Value.integer, 0),
+        "has_cost": False,
+    }
+
+
+def _call_settings(
+    inventory: Inventory, sync: Sync, shared: SharedFiles, settings: FileSettings
+) -> CallSettings:
+    """Completes `settings`, so that calls start in our working folder and import what we can."""
+
+    def on_nodes(folder: str) -> str | None:
+        inner = inventory.project.relative(Path(folder))
+        return inner if inner == "." or inner in sync.tree.entries else None
+
+    settings["cwd"] = on_nodes(".") or "."
+    calls = CallSettings(
+        python=OUR_PYTHON,
+        cloudpickle=shared.add_cloudpickle(),
+        path=list(dict.fromkeys([*filter(None, map(on_nodes, sys.path)), "."])),
+        root=os.path.relpath(".", settings["cwd"]),
+    )
+    settings["function"] = {"name": CONFIG, "fresh": False, "calls": dict(calls)}
+    return calls
+
+
+def _open_folder(inventory: Inventory, engine: dict[str, Any], name: Value | None, say: Say) -> RunFolder:
+    if not (name and is_run(path := inventory.project.results / run_name(name))):
+        return RunFolder.create(
+            inventory.project, name, "sweep", configs=[CONFIG], engine=engine, executor=True
+        )
+    folder = RunFolder(path)
+    if not folder.info.get("executor"):
+        raise InputError(
+            f"the run '{folder.name}' exists already, and is no executor's. Choose another name."
+        )
+    check_after_restart(folder, say)
+    folder.make_latest()
+    return folder

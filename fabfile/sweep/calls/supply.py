@@ -1,0 +1,96 @@
+"""What a node's thread does for an executor, around each exchange."""
+
+import itertools
+import sys
+import time
+from dataclasses import dataclass, field
+
+from ...common.files import read_chunks
+from ...debug import log
+from ...protocol.sweep.calls import (
+    KeepWorkers,
+    ListMissing,
+    PutShared,
+    ReleaseWorkers,
+    WhichPython,
+)
+from ...protocol.sweep.function import LINGER_SECONDS
+from ...protocol.sweep.queue import QueueOrders
+from ...transport.agent_client import AgentClient
+from ..store import Store
+from .packing import shared_names
+from .shared_files import SharedFiles
+
+OUR_PYTHON = "{} {}.{}".format(sys.implementation.name, *sys.version_info[:2])
+
+_BYTES_AHEAD = 2**26
+"""A node starts on its calls once it has this much of their files, and gets the other calls later."""
+
+
+@dataclass
+class _Login:
+    has: set[str] = field(default_factory=set)
+    keep_at: float = 0
+
+
+class CallSupply:
+    def __init__(self, store: Store, shared: SharedFiles, cloudpickle: str) -> None:
+        self._folder_on = store.remote_folder
+        self._shared = shared
+        self._cloudpickle = cloudpickle
+        self._logins: dict[str, _Login] = {}
+        self.pythons: dict[str, str] = {}
+        self.other_python: set[str] = set()
+        """The nodes that cannot load pickled code. The scheduler keeps such calls from them."""
+        self.last_submitted = time.monotonic()
+
+    def prepare(self, agent: AgentClient) -> None:
+        alias = agent.node.alias
+        self.pythons[alias] = agent.call(WhichPython())
+        (self.other_python.discard if self.pythons[alias] == OUR_PYTHON else self.other_python.add)(alias)
+        self._logins[alias] = _Login()
+        self._send(agent, [self._cloudpickle])
+
+    def send_ahead(self, agent: AgentClient, orders: QueueOrders) -> None:
+        if not (login := self._logins.get(agent.node.alias)):
+            return
+        wanted: dict[str, None] = {}
+        size = 0
+        for position, queued in enumerate(orders["add"]):
+            if "@" not in (call := queued.values["call"]):
+                continue
+            new = [name for name in shared_names(call) if name not in login.has and name not in wanted]
+            if new and size >= _BYTES_AHEAD:
+                # The node reports these as gone, and so the scheduler offers them again.
+                orders["drop"] += [later.cell for later in orders["add"][position:]]
+                orders["add"] = orders["add"][:position]
+                break
+            wanted |= dict.fromkeys(new)
+            size += sum(map(self._size, new))
+        if wanted:
+            self._send(agent, list(wanted))
+        if time.monotonic() >= login.keep_at:
+            login.keep_at = time.monotonic() + LINGER_SECONDS / 3
+            agent.call(KeepWorkers(folder=self._folder_on(agent.node.alias)))
+
+    def _size(self, name: str) -> int:
+        return (self._shared.folder / name).stat().st_size
+
+    def _send(self, agent: AgentClient, names: list[str]) -> None:
+        alias = agent.node.alias
+        missing = set(agent.call(ListMissing(folder=self._folder_on(alias), names=names)))
+        if sizes := {name: self._size(name) for name in names if name in missing}:
+            log.debug("%s: sending %d shared files of %d bytes", alias, len(sizes), sum(sizes.values()))
+            contents = (read_chunks(str(self._shared.folder / name)) for name in sizes)
+            agent.call(
+                PutShared(folder=self._folder_on(alias), sizes=sizes),
+                send=itertools.chain.from_iterable(contents),
+            )
+        self._logins[alias].has.update(names)
+
+    def longest_pause(self) -> float:
+        """A caller may wait for one result before it submits the next, so asking adds at most a tenth to that."""
+        return 0.002 + (time.monotonic() - self.last_submitted) / 10
+
+    def leave(self, agent: AgentClient) -> None:
+        agent.call(ReleaseWorkers(folder=self._folder_on(agent.node.alias)))

@@ -1,0 +1,151 @@
+"""Calls packed on one side and run on the other, without nodes."""
+
+import dataclasses
+import errno
+import os
+import sys
+import threading
+import types
+
+import numpy
+import pytest
+
+from fabfile.agent.functions.calls import Runner
+from fabfile.errors import CallError
+from fabfile.sweep.calls import supply
+from fabfile.sweep.calls.outcomes import error_of, result_of
+from fabfile.sweep.calls.packing import Packer, shared_names
+from fabfile.sweep.calls.shared_files import SharedFiles
+from fabfile.sweep.growing_cells import GrowingCells
+
+
+@pytest.fixture
+def packer(tmp_path):
+    return Packer(SharedFiles(tmp_path / "shared"))
+
+
+@pytest.fixture
+def call(packer, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [".", *sys.path])
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "1"})
+    out = str(tmp_path / "run/cells/call")
+
+    def call(function, *args, python=supply.OUR_PYTHON, **kwargs):
+        runner = Runner({"python": python, "cloudpickle": "none", "path": [], "root": "."}, str(tmp_path))
+        details = runner(packer.call(packer.function(function), args, kwargs).text, out)
+        record = {"node": "a", "status": "failed" if details["exit_code"] else "ok", **details}
+        return error_of(record, out) if details["exit_code"] else result_of(record, out)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        None,
+        True,
+        -0.0,
+        float("nan"),
+        2**64,
+        7**200,
+        "a b,@c",
+        "\udc80é",
+        b"\0",
+        (1, [2]),
+        {1: {2}},
+        "x" * 10**5,
+    ],
+    ids=lambda value: ascii(value)[:10],
+)
+def test_a_value_comes_back_as_it_went(call, value):
+    assert repr(call(lambda a, *, b: a, value, b=1)) == repr(value)
+    assert repr(call(lambda *a, **b: (a, b), 1, value, k=value)) == repr(((1, value), {"k": value}))
+
+
+def test_arrays_keep_their_layout_and_may_be_written_to(call):
+    def doubled(array):
+        array *= 2
+        return array
+
+    whole = numpy.arange(10_000.0).reshape(100, 100)
+    for array in (whole, whole.T, whole[::2, ::2], whole[:2], whole.astype("m8[s]")):
+        assert (call(doubled, array) == 2 * array).all()
+
+
+def test_a_large_argument_is_one_file_until_it_changes(packer):
+    function, words, array = packer.function(len), [str(n) for n in range(5000)], numpy.zeros(10**5)
+
+    def names(number):
+        return shared_names(packer.call(function, (number, words), {"deep": [array]}).text)
+
+    assert names(1) == names(2) and len(before := names(1)) == 2
+    array[50_000] = 1
+    assert [old == new for old, new in zip(before, names(1), strict=True)] == [True, False]
+
+
+def test_exceptions_that_pickle_would_spoil_come_back_as_themselves(call):
+    class FormattingError(Exception):
+        def __init__(self, number):
+            super().__init__(f"bad {number}")
+
+    def fail(make):
+        raise make()
+
+    def holding_a_lock():
+        error = KeyError("k")
+        error.lock = threading.Lock()
+        return error
+
+    for make in (
+        lambda: FormattingError(5),
+        holding_a_lock,
+        lambda: OSError(errno.ENOENT, "no", "f"),
+        SystemExit,
+    ):
+        error = call(fail, make)
+        assert (type(error), str(error)) == (type(make()), str(make()))
+        assert "raise make()" in str(error.__cause__)
+    error = call(fail, lambda: ValueError(threading.Lock()))
+    assert isinstance(error, CallError) and "ValueError: <unlocked" in str(error)
+    assert "cannot pickle" in str(call(threading.Lock))
+    assert "the result holds code" in str(call(lambda: lambda: 1, python="cpython 2.7"))
+
+
+def test_a_fingerprint_follows_what_a_function_means(packer):
+    def fingerprint(source):
+        names = {"__name__": "__main__", "dataclasses": dataclasses}
+        exec(source, names)
+        return packer.fingerprint(names["f"])
+
+    source = "@dataclasses.dataclass\nclass P:\n  x: int = 1\nK = 2\ndef g(): return 3\ndef f(): return P().x * K + g()"
+    assert fingerprint(source) == fingerprint("\n# moved\n" + source)
+    edits = [("= 1", "= 5"), ("K = 2", "K = 5"), ("return 3", "return 5"), ("K + g", "K - g")]
+    assert len({fingerprint(source), *(fingerprint(source.replace(*edit)) for edit in edits)}) == 5
+    assert packer.fingerprint(numpy.zeros(10**4)) != packer.fingerprint(numpy.ones(10**4))
+
+
+def test_a_node_starts_before_it_has_the_files_of_all_its_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr(supply, "_BYTES_AHEAD", 15)
+    shared, sent = SharedFiles(tmp_path / "shared"), []
+    names = [shared.add(bytes([n]) * 10) for n in range(4)]
+
+    def answer(request, send=()):
+        sent.extend(getattr(request, "sizes", ()))
+        return getattr(request, "names", "cpython 3.9")
+
+    agent = types.SimpleNamespace(node=types.SimpleNamespace(alias="a"), call=answer)
+    calls = supply.CallSupply(types.SimpleNamespace(remote_folder=str), shared, names[0])
+    calls.prepare(agent)
+    cells = [
+        types.SimpleNamespace(cell=n, values={"call": f"@{names[at]}"})
+        for n, at in enumerate([1, 2, 1, 3, 1])
+    ]
+    calls.send_ahead(agent, orders := {"add": cells, "drop": []})
+    assert (orders, sent) == ({"add": cells[:3], "drop": [3, 4]}, names[:3])
+
+
+def test_a_reader_finds_a_call_that_was_added_after_it_read_the_plan():
+    cells = GrowingCells(["a"], lambda: ["a", "b"])
+    assert (cells[1], len(cells)) == ("b", 2)
+    with pytest.raises(IndexError):
+        cells[2]
