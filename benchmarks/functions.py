@@ -41,6 +41,11 @@ _JOBLIB = f"""{_CALL}
 import joblib
 assert len(joblib.Parallel({SLOTS})(joblib.delayed(call)(i) for i in range(count))) == count
 """
+_EXECUTOR = f"""{_CALL}
+import fabfleet
+with fabfleet.Cluster().executor() as pool:
+    assert len(list(pool.map(call, range(count)))) == count
+"""
 _DASK = f"""{_CALL}
 import distributed
 with distributed.Client(sys.argv[3]) as client:
@@ -57,7 +62,17 @@ def _function_cells(fleet: Rig, work: Work) -> Entry:
     )
 
 
-OURS = {"function cells": _function_cells}
+def _executor(fleet: Rig, work: Work) -> Entry:
+    return Entry(
+        lambda: fleet.start("-c", _EXECUTOR, work.module, work.count, program=[sys.executable]).finish(
+            timeout=None
+        ),
+        fleet.start_afresh,
+        lambda: fleet.assert_all_ok(work.count),
+    )
+
+
+OURS = {"function cells": _function_cells, "executor": _executor}
 """Each is held to the targets."""
 
 
@@ -100,3 +115,27 @@ def _race(board: Scoreboard, fleet: Rig, work: Work) -> dict[str, float]:
     finally:
         for cluster in clusters:
             cluster.stop()
+
+
+_ARRAY_BYTES = 10**8
+_SHARING = f"""
+import fabfleet, numpy
+array = numpy.random.default_rng(0).random({_ARRAY_BYTES // 8})
+with fabfleet.Cluster().executor() as pool:
+    futures = [pool.submit(lambda data, i: data[i::200].sum(), array, i) for i in range(200)]
+    assert [future.result() for future in futures] == [array[i::200].sum() for i in range(200)]
+"""
+
+
+def shared_array(board: Scoreboard) -> None:
+    """The kernel counts the bytes. The array is random, so that no compression could hide a second transfer."""
+    with rig() as fleet:
+        nodes = fleet.grow(2, slots=1, python=sys.executable)
+        fleet.start("-c", _SHARING, program=[sys.executable]).finish(timeout=None)
+        fleet.assert_all_ok(200)
+        assert {row["node"] for row in fleet.rows()} == set(nodes), "a node ran no call"
+        counters = (fleet.sh(fleet.remote(alias, "grep eth0: /proc/net/dev")).stdout for alias in nodes)
+        most = max(int(line.partition(":")[2].split()[0]) for line in counters)
+    board.at_most(
+        "A 100 MB array in 200 calls: the most that a node received ÷ the array", most / _ARRAY_BYTES, 1.1
+    )

@@ -28,6 +28,7 @@ def _job_function(context: Any, task: Callable[..., Any]) -> Callable[..., Any]:
     state = Singleton.get_state()
 
     def job(out: str, config: DictConfig, /, **_: object) -> Any:
+        __tracebackhide__ = True
         setup_globals()
         Singleton.set_state(state)
         with read_write(config.hydra.runtime), open_dict(config.hydra.runtime):

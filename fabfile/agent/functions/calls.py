@@ -94,8 +94,10 @@ class Runner:
         """The traceback travels beside the exception, since the caller may be unable to load that."""
         import traceback
 
-        details = failure(error)
-        frames = error.__traceback__ and error.__traceback__.tb_next
+        frames = error.__traceback__
+        while frames and _is_ours(frames.tb_frame.f_code):
+            frames = frames.tb_next
+        details = failure(error.with_traceback(frames))
         text = "".join(traceback.format_exception(type(error), error, frames))
         forms = [_Rebuilt(error, vars(error)), _Rebuilt(error, {}), None]
         for form in [error, *forms] if _can_be_copied(error) else forms:
@@ -128,6 +130,10 @@ class Runner:
                 return super().reducer_override(value)
 
         return Pickler
+
+
+def _is_ours(code: types.CodeType) -> bool:
+    return code.co_filename == __file__ or "__tracebackhide__" in code.co_varnames
 
 
 def _survives_json(value: Any) -> bool:

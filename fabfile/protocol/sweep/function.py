@@ -13,7 +13,7 @@ KEYWORDS = "**"
 """The name of the value that holds all of a cell's parameters, as JSON."""
 
 LINGER = "linger"
-LINGER_SECONDS = 10
+LINGER_SECONDS = 5
 """A pool with nothing to do keeps its workers for this long after that file, beside its journal, was written."""
 
 

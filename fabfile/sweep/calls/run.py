@@ -23,7 +23,6 @@ from ...runs.folder import RunFolder, is_run, run_name
 from ...scheduling.cells import Needs
 from ..cells import Cell
 from ..control import drive_sweep
-from ..engines.ssh.capacity import refuse_misfits
 from ..engines.ssh.engine import PoolEngine
 from ..environment import choose_lock
 from ..files import SweepFile
@@ -56,7 +55,7 @@ class CallRun:
         """`options` may have name, slots, gpus, retries and timeout. `working` wraps the controller's thread."""
         needs = Needs(options.read("slots", Value.count, 1), options.read("gpus", Value.integer, 0))
         file = SweepFile(CONFIG, options, [Cell(CONFIG, 0, {}, 0, "", 1, needs)], [], _settings(options))
-        refuse_misfits([file], engine.inventory.chosen(engine.settings))
+        engine.check([file], detach=False, no_sync=False)
         sync = Sync(engine.inventory, engine.say)
         round = Round(engine, [file], sync, choose_lock(engine.inventory, engine.settings, sync, engine.say))
         self._is_named = "name" in options

@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from ....protocol.sweep.queue import QueueOrders
     from ....transport.agent_client import AgentClient
     from ...mailbox import Event, Mailbox
-    from .coordinator import Coordinator
 
 
 class Feed(Protocol):
     # On the controller's thread:
 
-    def begin(self, coordinator: Coordinator, mailbox: Mailbox) -> None: ...
+    def begin(self, coordinator: Any, mailbox: Mailbox) -> None:
+        """It gets the Coordinator, whose module imports this one."""
 
     def handle(self, event: Event[Any]) -> object:
         """Gets every event in the coordinator's place, and passes on those that are not its own."""
