@@ -9,6 +9,7 @@ from .measure import Scoreboard
 BENCHMARKS = {
     "cells": throughput.no_op_cells,
     "functions": functions.calls,
+    "shared": functions.shared_array,
     "delay": throughput.delayed_links,
     "balance": balance.unknown_speeds,
     "remembered": balance.remembered_speeds,
