@@ -1,13 +1,13 @@
 """Nested rows as flat columns, and as CSV in which text stays text."""
 
 import csv
+import functools
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
-_NOT_AS_IT_IS = {str, bool, list}
 
 
 def flatten(value: Any, name: str, into: dict[str, Any]) -> dict[str, Any]:
@@ -24,8 +24,10 @@ def flatten(value: Any, name: str, into: dict[str, Any]) -> dict[str, Any]:
 
 def csv_bytes(table: Iterable[list[Any]]) -> bytes:
     text = io.StringIO()
+    known = functools.lru_cache(maxsize=64)(_csv_value)  # most columns repeat a few values
+    convert: dict[type, Callable[[Any], Any]] = {str: known, bool: known, list: _csv_value}
     csv.writer(text).writerows(
-        [_csv_value(value) if type(value) in _NOT_AS_IT_IS else value for value in row] for row in table
+        [convert[type(value)](value) if type(value) in convert else value for value in row] for row in table
     )
     return text.getvalue().encode(errors="backslashreplace")
 

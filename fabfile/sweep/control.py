@@ -17,6 +17,8 @@ from .store import Store
 
 Show = Callable[[Counts, Progress], None]
 
+_PAUSE_FOR_A_ROW = 0.002
+
 
 @dataclass
 class Ending:
@@ -43,7 +45,8 @@ class _Ticker:
         self._counted = store.records.end, store.dropped.end
         self._published = store.records.end
         self._count_at = 0.0
-        self._publish_at = time.monotonic() + 3
+        self._published_at = time.monotonic()
+        self._publish_at = self._published_at + 3
 
     def __call__(self, progress: Progress) -> None:
         store, began = self._store, time.monotonic()
@@ -60,7 +63,13 @@ class _Ticker:
             raise
         except BaseException as error:
             raise _Abandoned(error) from None
-        if began >= self._publish_at and store.records.end != self._published:
+        # Rows may come so fast that the last publishing says little about what the next will cost.
+        pause = min(60, _PAUSE_FOR_A_ROW * len(store.records.verdicts))
+        if (
+            began >= max(self._publish_at, self._published_at + pause)
+            and store.records.end != self._published
+        ):
+            self._published_at = began
             self._published = store.records.end
             store.save_cursors()
             publish(store)

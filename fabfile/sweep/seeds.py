@@ -1,15 +1,15 @@
 """A cell's `{seed}`. The formula must never change, since published results depend on it."""
 
 import hashlib
-import json
 from collections.abc import Collection
 from typing import Any
 
+from ..common.json_lines import encoder
 from ..config.value import Section
 from ..errors import suggest
 from ..protocol.sweep.plan import SeedRule
 
-canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+canonical = encoder(sort_keys=True, separators=(",", ":"))
 
 
 def seed_of(params: dict[str, Any], occurrence: int, rule: SeedRule | None) -> int:

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from ..common.files import append_whole, flush, read_json, replace_file, safe_name, whole_lines, write_json
+from ..common.json_lines import decode
 from ..deploy.frozen import FrozenCode
 from ..protocol.sweep.journal import AttemptRecord, Cursor, QueuedCell, encode
 from ..protocol.sweep.plan import PlanHeader, Withdrawal
@@ -66,7 +67,7 @@ class Records:
     def _read(self) -> Iterator[tuple[AttemptRecord | Withdrawal | None, int]]:
         for line in whole_lines(self._fd, 0):
             try:
-                yield json.loads(line), len(line) + 1
+                yield decode(line), len(line) + 1
             except ValueError:  # a power cut left this line
                 yield None, len(line) + 1
 
@@ -110,7 +111,7 @@ class Records:
 
     def at(self, offset: int) -> AttemptRecord:
         line, whole, _ = os.pread(self._fd, 1024, offset).partition(b"\n")
-        record: AttemptRecord = json.loads((line if whole else next(whole_lines(self._fd, offset))).decode())
+        record: AttemptRecord = decode(line if whole else next(whole_lines(self._fd, offset)))
         return record
 
 

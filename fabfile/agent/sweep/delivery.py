@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import stat
 import zlib
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 
 from ...common.errors import RefusedError
 from ...common.files import list_folder, whole_lines
+from ...common.json_lines import decode
 from ...common.trees import Found, kind_of, open_unlocked, shown_name, walk
 from ...common.wire import CHUNK, Wire
 from ...protocol.request import handles
@@ -111,7 +111,7 @@ def send_attempts(wire: Wire, name: str | None, folder: str, fd: int, start: int
 
 def _parse(line: bytes) -> AttemptRecord | None:
     try:
-        record: AttemptRecord = json.loads(line)[1]
+        record: AttemptRecord = decode(line)[1]
     except ValueError:
         return None
     return record
