@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Session:
     def __init__(self, wire: Wire, node: NodeSettings) -> None:
         self.wire = wire
+        self.settings = node
         self.alias: str = node["alias"]
         self.workdir = expand_home(node["workdir"])
         self.python: str = os.path.expanduser(node["python"])

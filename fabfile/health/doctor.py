@@ -15,6 +15,7 @@ from ..transport.group import successes
 from ..transport.sessions import SessionPool
 from .checks import Check, check_node
 from .links import Link, measure_links
+from .peers import check_peers
 
 FORMAT = 1
 
@@ -73,6 +74,8 @@ def examine(inventory: Inventory, nodes: list[Node], rounds: int, say: Say) -> R
                 report.links = measure_links(sessions, report.addresses, rounds, say)
             except NodeError as error:
                 report.network_error = str(error)
+            for alias, check in check_peers(inventory, sessions, dialable).items() if inventory.peers else ():
+                report.checks[alias].append(check)
     return report
 
 

@@ -20,7 +20,7 @@ from .node import NODE_KEYS, Node, existing_file, read_node, split_destination, 
 from .passed import read_names
 
 FILE_NAME = "hosts.yaml"
-_KEYS = ("defaults", "nodes", "ssh", "project", "sweep", "bench", "bootstrap", "slurm")
+_KEYS = ("defaults", "nodes", "ssh", "project", "sweep", "bench", "bootstrap", "slurm", "peers")
 _ADHOC_HOSTS = "strangers"
 """The key under which a stored choice says that its names came from `-H`."""
 _SSH_KEYS = ("config", "identity", "connect_timeout", "persist", "multiplex", "forward_agent")
@@ -89,6 +89,8 @@ class Inventory:
             document = load_yaml(source, _shortest(source)) if source else Value(None, FILE_NAME)
         self.keys = document.section(_KEYS)
         self.ssh = self._read_ssh(self.keys.or_blank("ssh").section(_SSH_KEYS))
+        self.peers: tuple[str, ...] = self.keys.read("peers", _read_peers, ())
+        """The ways in which nodes may reach each other: `lan`, `ssh`, both or neither."""
         self.project = self._read_project(self.keys.or_blank("project").section(_PROJECT_KEYS))
         self._defaults = self.keys.or_blank("defaults").section(NODE_KEYS)
         self._node("defaults", self._defaults)
@@ -255,6 +257,15 @@ def _environment_file(value: Value) -> str:
             f"expected a requirements.txt, pyproject.toml, uv.lock or environment.yml, found '{path}'"
         )
     return path.as_posix()
+
+
+def _read_peers(value: Value) -> tuple[str, ...]:
+    try:
+        if (word := value.text().strip().lower()) in ("lan", "ssh"):
+            return (word,)
+        return ("lan", "ssh") if value.switch() else ()
+    except InputError:
+        raise value.error("expected yes, no, lan or ssh") from None
 
 
 def _tagged(tag: str, nodes: Collection[Node], origin: Value, kind: str) -> list[Node]:

@@ -12,6 +12,8 @@ from .inventory import FILE_NAME
 _HEADER = """\
 # The machines of this project. `ssh ALIAS` must work without a prompt, and each needs Python 3.9.
 # defaults: {user: me}
+# While you are away, nodes pass cells to each other: over TLS on the LAN, or else their own ssh.
+peers: yes   # or lan, ssh or no
 """
 _NO_ENVIRONMENT = """\
 # project:

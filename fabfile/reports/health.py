@@ -37,13 +37,15 @@ def doctor_text(report: Report) -> str:
 
 def _node_table(report: Report) -> str:
     scores = [float(c.value or 0) for own in report.checks.values() for c in own if c.name == "cpu"]
+    has_peers = any(check.name == "peers" for own in report.checks.values() for check in own)
+    columns = _COLUMNS | ({"peers": "peers"} if has_peers else {})
     rows = []
     for alias, own in report.checks.items():
         cells = {
             check.name: _cell(check, report.addresses.get(alias), max(scores, default=1)) for check in own
         }
-        rows.append([alias, *(cells.get(name) for name in _COLUMNS)])
-    return table(["node", *_COLUMNS.values()], rows)
+        rows.append([alias, *(cells.get(name) for name in columns)])
+    return table(["node", *columns.values()], rows)
 
 
 def _cell(check: Check, address: str | None, best_score: float) -> str:

@@ -6,6 +6,7 @@ node can run at once.
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Load:
     others: int = 0
     """Slots that other runs hold."""
     unready_since: float | None = None
+    pinned: set[int] = field(default_factory=set)
+    """Cells that no other node may take."""
 
     def share(self, needs: Needs) -> float:
         return 1 / (self.node.lanes(needs) or 1)
@@ -88,6 +91,17 @@ class Forecast:
             return 0
         return min((self.remaining(load, number) for number in load.running), default=math.inf)
 
+    def _offers(self, giver: Load, numbers: set[int]) -> Iterator[tuple[float, int, Load]]:
+        """Costliest first. They are made one at a time, since a queue may be long and few are taken."""
+        ordered = sorted(numbers)
+        ordered.sort(key=lambda number: self._cells[number].cost, reverse=True)
+        return (
+            (self._cells[number].cost, -number, giver) for number in ordered if number not in giver.pinned
+        )
+
+    def has_room(self, load: Load) -> bool:
+        return self._room(load) >= 1 / load.node.slots
+
     def moves_to(self, taker: Load, others: Iterable[Load]) -> Iterator[int]:
         """Cells that would end sooner on `taker`, costliest first. The caller moves each as it comes."""
         room = self._room(taker) - sum(
@@ -96,15 +110,14 @@ class Forecast:
         runs_dry = self._scale is not None and self.finish(taker) * self._scale < _LOOK_AHEAD_SECONDS
         if room < 1 / taker.node.slots and not (runs_dry and taker.running):
             return
-        offers = [
-            (self._cells[number].cost, -number, giver)
+        queues = [
+            (giver, numbers)
             for giver in others
             for needs, numbers in giver.waiting.items()
-            if taker.node.lanes(needs)
-            for number in numbers
+            if not numbers <= giver.pinned and taker.node.lanes(needs)
         ]
-        offers.sort(key=lambda offer: offer[:2], reverse=True)
-        finishes = {id(load): self.finish(load) for load in {id(o[2]): o[2] for o in offers}.values()}
+        offers = heapq.merge(*(self._offers(*each) for each in queues), key=lambda o: o[:2], reverse=True)
+        finishes = {id(giver): self.finish(giver) for giver, _ in queues}
         mine = self.finish(taker)
         # Beyond filling its idle slots it goes only halfway, as speeds may yet prove different.
         enough = mine + (max(finishes.values(), default=0) - mine) / 4

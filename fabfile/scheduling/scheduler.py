@@ -119,11 +119,26 @@ class Scheduler:
         keeps = state.wanted and not state.trouble and not state.closed and state.link is not Link.LOST
         for cell in state.load.all_waiting():
             is_quarantined = alias in self.quarantine.faulty and self._can_move(cell, alias)
-            if keeps and self._may_run(cell, alias) and not is_quarantined:
+            is_pinned = cell in state.load.pinned and state.link is not Link.LOST
+            if is_pinned or (keeps and self._may_run(cell, alias) and not is_quarantined):
                 self.transfers.review(cell)
             else:
                 self._assign(cell, None)
         self._must_place = True
+
+    def pin(self, alias: str, cells: Iterable[int]) -> None:
+        """These cells, which wait on that node, stay there unless it is lost."""
+        for cell in cells:
+            self.nodes[alias].load.pinned.add(cell)
+            owner = self.transfers.owner.get(cell, alias)
+            load = self.nodes[owner].load if owner else None
+            if owner != alias and not (load and (cell in load.running or cell in load.pinned)):
+                self._assign(cell, alias)
+
+    def is_idle(self, alias: str) -> bool:
+        """Whether it has a free slot, and no cell that waits for it."""
+        load = self.nodes[alias].load
+        return self._takes_cells(alias) and not load.count and Forecast(self.cells, None, 0).has_room(load)
 
     def set_ready(self, alias: str) -> None:
         self.nodes[alias].ready = True
@@ -260,9 +275,9 @@ class Scheduler:
             and not self.quarantine.is_suspect(alias)
         ):
             forecast = Forecast(self.cells, self.speeds.seconds_per_cost, now)
-            givers = [
+            givers = (
                 s.load for other, s in self.nodes.items() if other != alias and s.link is not Link.SILENT
-            ]
+            )
             for cell in forecast.moves_to(self.nodes[alias].load, givers):
                 if self._may_run(cell, alias):
                     self._assign(cell, alias)

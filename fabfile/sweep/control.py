@@ -158,6 +158,7 @@ def publish_run(store: Store, failures: dict[str, str]) -> Counts:
     if any(run.info.get(key) != value for key, value in news.items()):
         run.update(**news)
     if is_complete or is_stopped:
+        store.peer_certificate.unlink(missing_ok=True)
         store.old_code_archive.unlink(missing_ok=True)
     remove_tree(str(store.incoming))
     return counts

@@ -6,6 +6,7 @@ cursors.json    how far each journal has been collected; it may lag, since recor
 stopped         the round that was stopped
 dropped.jsonl   the cells that were stopped one by one; see dropped.py
 code/, rounds/  what each round ran with; see history.py
+peers.json      the key of the links between the nodes, until the round ends
 code.json       under --no-sync, the hashes of the round's code
 code.tar.gz     the code of a round that version 0.1 began, until that round ends
 """
@@ -150,6 +151,7 @@ class Store:
         self.incoming = run.state / "incoming"
         self._plan = run.state / "plan.jsonl"
         self.old_code_archive = run.state / "code.tar.gz"
+        self.peer_certificate = run.state / "peers.json"
         self.found_code = run.state / "code.json"
         self.header = PlanHeader(
             round=0,

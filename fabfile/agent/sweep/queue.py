@@ -59,6 +59,7 @@ from .attempt import DISK_FULL
 from .delivery import checked_offset, send_attempts, send_outputs
 from .journal import FILE_NAME, Journal
 from .passed import require_values
+from .peer_files import Lease, end_peer, has_had_peer, peer_process
 from .pool import (
     POOL_DIED,
     RESERVE_BYTES,
@@ -90,6 +91,8 @@ class RunQueue:
         """This run's pools at the last `refresh`. There are two while one of them drains."""
         self.other_runs: list[Entry] = []
         self.false_starts = 0
+        self.lease: Lease | None = None
+        """Set for an attached controller, if the run has a peer here."""
         self._delivered = checked_offset(journal.fd, cursor)
         self._outputs = outputs
         self._is_blocked = False
@@ -205,6 +208,7 @@ class RunQueue:
             "closed": closed,
             "draining": draining,
             "trouble": trouble,
+            "rebalanced_at": self.lease.renew() if self.lease else 0,
         }
 
 
@@ -216,8 +220,12 @@ def _attached(session: Session) -> RunQueue:
 @handles(Attach)
 def attach(session: Session, folder: str, round: int, cursor: Cursor | None, outputs: KnownOutputs) -> bool:
     """Cells of earlier rounds are held, since the controller is about to replace them."""
-    queue = session.kept["queue"] = RunQueue(session, os.path.join(session.state, folder), cursor, outputs)
-    journal = queue.journal
+    path, lease = os.path.join(session.state, folder), None
+    if has_had_peer(path):
+        end_peer(path, is_over=True, below_round=round)
+        lease = Lease(path)
+    queue = session.kept["queue"] = RunQueue(session, path, cursor, outputs)
+    journal, queue.lease = queue.journal, lease
     with queue.reservations.locked(), contextlib.suppress(OSError):
         queue.refresh()
         if min(journal.rounds, default=round) < round:
@@ -248,6 +256,14 @@ def begin_round(session: Session, settings: RoundRequest) -> None:
 @handles(Exchange)
 def exchange(session: Session, round: int, orders: QueueOrders) -> QueueReport:
     queue = _attached(session)
+    trouble = carry_out(queue, round, orders)
+    queue.deliver()
+    queue.require_responsive_pools()
+    return queue.changes(round, trouble or queue.frozen_neighbour())
+
+
+def carry_out(queue: RunQueue, round: int, orders: QueueOrders) -> str | None:
+    """Also starts a pool if one is needed. Returns why the node can run no cell."""
     journal = queue.journal
     children.reap()
     trouble = None
@@ -275,9 +291,7 @@ def exchange(session: Session, round: int, orders: QueueOrders) -> QueueReport:
             trouble = str(error)
         for pool in queue.pools if events else ():
             wake(pool)
-    queue.deliver()
-    queue.require_responsive_pools()
-    return queue.changes(round, trouble or queue.frozen_neighbour())
+    return trouble
 
 
 def _events_for(queue: RunQueue, orders: QueueOrders, *, accepts_cells: bool) -> list[Event]:
@@ -300,12 +314,18 @@ def _events_for(queue: RunQueue, orders: QueueOrders, *, accepts_cells: bool) ->
 def settle(session: Session) -> WorkLeft:
     queue = _attached(session)
     journal = queue.journal
+    if trial := session.kept.pop("link trial", None):
+        trial.close()
+    if queue.lease:
+        end_peer(journal.folder, is_over=True)
+    has_peer = peer_process(journal.folder) is not None  # it may yet bring cells here
     with queue.reservations.locked():
         queue.refresh()
     if not journal.has_work or (journal.is_refused and not journal.running):
         _wait_for_exit(queue)
     queue.deliver(all_outputs=True)
-    return {"running": len(journal.running), "has_work": journal.has_work, "has_pool": bool(queue.pools)}
+    has_work, has_pool = journal.has_work or has_peer, bool(queue.pools) or has_peer
+    return {"running": len(journal.running), "has_work": has_work, "has_pool": has_pool}
 
 
 def _ending_seconds(journal: Journal) -> float:
@@ -335,11 +355,16 @@ def drop_cells(session: Session, folder: str, cells: list[int]) -> None:
     if not os.path.exists(os.path.join(path, FILE_NAME)):
         return
     note_dropped(path, cells)
+    cancel_cells(session, path, cells)
+
+
+def cancel_cells(session: Session, path: str, cells: list[int] | None) -> None:
+    """Those cells, or all. It returns once the ones that were running have ended."""
     queue = RunQueue(session, path, None, {})
     journal = queue.journal
     with queue.reservations.locked():
         queue.refresh()
-        here = journal.among(cells)
+        here = [*journal.queued, *journal.held, *journal.running] if cells is None else journal.among(cells)
         append_using_reserve(journal, [("cancel", here)] if here else [])
         for pool in queue.pools if here else ():
             wake(pool)
@@ -355,6 +380,7 @@ def drop_cells(session: Session, folder: str, cells: list[int]) -> None:
 
 @handles(Stop)
 def stop(session: Session, folder: str, round: int) -> None:
+    end_peer(os.path.join(session.state, folder), is_over=True)
     queue = RunQueue(session, os.path.join(session.state, folder), None, {})
     # A pool that was stopped by a signal may hold the lock, so it is told to end before that is taken.
     pools = queue.reservations.peek(queue.journal.folder)

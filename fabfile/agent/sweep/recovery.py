@@ -30,7 +30,7 @@ from ...protocol.sweep.recovery import (
 )
 from ..session import Session
 
-_PLAN, _DESCRIPTION = "plan.jsonl.gz", "description.json"
+_PLAN, DESCRIPTION = "plan.jsonl.gz", "description.json"
 _SLURM = "slurm"
 _CELLS_A_FRAME = 1000
 
@@ -40,12 +40,12 @@ def keep_plan(session: Session, folder: str, description: Description) -> None:
     folder = os.path.join(session.state, folder)
     os.makedirs(folder, exist_ok=True)
     replace_file(os.path.join(folder, _PLAN), session.wire.receive_stream())
-    write_json(os.path.join(folder, _DESCRIPTION), description)
+    write_json(os.path.join(folder, DESCRIPTION), description)
 
 
 def note_dropped(folder: str, cells: Iterable[int]) -> None:
     """So that a rebuilt run does not bring them back. A full disk must not keep them from being dropped."""
-    path = os.path.join(folder, _DESCRIPTION)
+    path = os.path.join(folder, DESCRIPTION)
     with contextlib.suppress(OSError):
         if description := read_json(path):
             write_json(path, description | {"dropped": sorted({*description["dropped"], *cells})})
@@ -70,7 +70,7 @@ def _look_at(session: Session, run: str, source: str, folder: str) -> StoredSwee
     from .journal import Journal
     from .status import attempt_events, journals_in
 
-    description: Description | None = read_json(os.path.join(folder, _DESCRIPTION))
+    description: Description | None = read_json(os.path.join(folder, DESCRIPTION))
     journals = journals_in(folder)
     if not journals or (description and description["format"] > FORMAT):
         return None

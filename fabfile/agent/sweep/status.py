@@ -32,6 +32,7 @@ from ..deploy.snapshot import finished_copies, strays_of
 from ..session import Session
 from .delivery import changed_outputs, checked_offset, has_contents
 from .journal import FILE_NAME, attempt_path
+from .peer_files import peer_process
 from .running import in_run, pools_of
 
 _ENOUGH_FOR_AN_ETA = 1000
@@ -160,7 +161,7 @@ def clean(
     dry_run: bool,
 ) -> int:
     run_folder = os.path.join(session.state, folder)
-    if pools_of(session, run_folder):
+    if pools_of(session, run_folder) or peer_process(run_folder):
         raise RefusedError("the run is still going there. Stop it first.")
     if not force:
         _refuse_to_lose(run_folder, cursors, outputs)

@@ -32,6 +32,8 @@ class QueueReport(TypedDict):
     trouble: str | None
     closed: str | None
     """Why no cell starts here, although the node is sound: it is drained, or outside its hours."""
+    rebalanced_at: int
+    """When a balancer on some node last changed this queue, or 0. It is only compared with an earlier value."""
 
 
 class WorkLeft(TypedDict):

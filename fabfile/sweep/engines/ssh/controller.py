@@ -6,6 +6,7 @@ The thread that calls `run` owns the scheduler and the store, so neither has a l
 import contextlib
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from ....common.limits import allow_more_files
 from ....debug import log
@@ -25,6 +26,9 @@ from .capacity import capacity, given_speeds, starting_speeds
 from .coordinator import Coordinator, Member
 from .feed import Feed
 from .node_client import ClientContext, NodeClient
+
+if TYPE_CHECKING:
+    from .peer_setup import PeerSetup
 
 _TICK_SECONDS = 0.2
 _TIMEOUTS_FOR_A_RETURN = 30
@@ -70,6 +74,21 @@ class Controller:
             feed,
             self._steps,
         )
+        self._peers: PeerSetup | None = None
+        if inventory.peers and not store.is_executor:
+            from . import peer_setup
+
+            self._peers = peer_setup.PeerSetup(store, self._coordinator, inventory, detach=detach)
+
+    @property
+    def inventory(self) -> Inventory:
+        """With the edits that hosts.yaml has had meanwhile."""
+        return self._inventory
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it has left because the nodes balanced without it. A new one must learn where the cells are."""
+        return self._coordinator.was_rebalanced
 
     def _todays_nodes(self) -> list[Node]:
         try:
@@ -84,12 +103,16 @@ class Controller:
         try:
             self._update_members()
             self._loop(tick, detach)
-            if not detach:
+            if not detach and not self.is_outdated:
                 self._settle()
         finally:
             self._close()
         warnings = {alias: m.logout_warning for alias, m in self._members.items() if m.logout_warning}
         for line in fold_reasons(warnings):
+            self._say(f"Warning: {line}")
+        for line in fold_reasons(
+            self._peers.alone if self._peers and detach and not self.is_outdated else {}
+        ):
             self._say(f"Warning: {line}")
         run = self._store.run
         if self._coordinator.was_stopped:
@@ -124,7 +147,7 @@ class Controller:
         coordinator, scheduler = self._coordinator, self.scheduler
         timeout = _TIMEOUTS_FOR_A_RETURN * self._inventory.ssh.connect_timeout
         stuck_since = None
-        while not (coordinator.was_stopped or self._store.is_stopped):
+        while not (coordinator.was_stopped or self._store.is_stopped or self.is_outdated):
             now = time.monotonic()
             coordinator.close_dropped()
             coordinator.review()
@@ -133,8 +156,11 @@ class Controller:
             all_answered = all(member.has_answered for member in self._members.values())
             is_over = scheduler.is_done or (detach and scheduler.is_handed_over)
             is_over = is_over and not (self._feed and self._feed.is_open())
-            if is_over and all_answered and not any(state.awaited for state in states):
+            is_over = is_over and all_answered and not any(state.awaited for state in states)
+            if is_over and not (detach and self._peers and not self._peers.may_leave(now)):
                 return
+            if self._peers:
+                self._peers.review(now)
             stuck_since = (stuck_since or now) if scheduler.is_stuck else None
             may_return = any(state.was_up and state.wanted and state.link is not Link.UP for state in states)
             if stuck_since and (detach or not may_return or now - stuck_since > timeout):
@@ -155,6 +181,7 @@ class Controller:
         log.debug("collecting the last results")
         if self._steps:
             self._steps.has_ended = not self._store.open_cells()
+        self._context.settling.set()
         self._context.closing.set()
         for member in [member for member in self._members.values() if member.client.finish(settle=True)]:
             while not member.has_ended:

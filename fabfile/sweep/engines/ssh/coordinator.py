@@ -37,6 +37,7 @@ class Member:
     is_settled: bool = False
     has_ended: bool = False
     done: int = 0
+    rebalanced_at: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
     """The scheduler gets them together with the report that follows them."""
 
@@ -46,6 +47,8 @@ class Coordinator:
         self.members: dict[str, Member] = {}
         self.was_stopped = False
         """Whether a node says that the round was stopped there."""
+        self.was_rebalanced = False
+        """Whether the nodes have moved cells since they last reported, so that the scheduler's view is wrong."""
         self.has_news = False
         """Set when the sweep may be over, so that the controller looks at once."""
         self._store = store
@@ -110,6 +113,8 @@ class Coordinator:
         self.scheduler.set_node(capacity(member.node, cores, memory=memory), time.monotonic(), wanted=wanted)
 
     def _orders(self, alias: str) -> QueueOrders:
+        if self.was_rebalanced:
+            return QueueOrders(add=[], hold=[], drop=[], cancel=[])
         self.close_dropped()
         orders = self.scheduler.orders(alias, time.monotonic())
         self.review(sender=alias)
@@ -125,6 +130,9 @@ class Coordinator:
         self._pass_on_outcomes(member)
         if report["closed"] and report["closed"] != state.closed and state.wanted:
             self._say(f"{alias}: {report['closed']}")
+        if state.was_up and report["rebalanced_at"] != member.rebalanced_at:
+            self.was_rebalanced = self.has_news = True
+        member.rebalanced_at = report["rebalanced_at"]
         scheduler.report(alias, report, time.monotonic())
         self.was_stopped = self.was_stopped or report["stopped"]
         if report["trouble"] or state.ready:

@@ -56,8 +56,13 @@ class PoolEngine(Engine):
     def drive(self, store: Store, sync: Sync | None, tick: Tick, *, detach: bool) -> dict[str, str]:
         from .controller import Controller
 
-        controller = Controller(store, self.inventory, sync, self.say, detach=detach, feed=self.feed)
-        failed = controller.run(tick)
+        while True:
+            controller = Controller(store, self.inventory, sync, self.say, detach=detach, feed=self.feed)
+            failed = controller.run(tick)
+            if not controller.is_outdated:
+                break
+            self.say("The nodes have balanced among themselves meanwhile. Taking over again.")
+            self.inventory = controller.inventory
         self.took_all = None not in controller.scheduler.transfers.owner.values()
         self.running = sum(len(node.load.running) for node in controller.scheduler.nodes.values())
         return failed
@@ -80,6 +85,21 @@ class PoolEngine(Engine):
         return failures(self._sessions(store).each(drop_there, keep=False))
 
     def collect(self, store: Store) -> dict[str, str]:
+        failed = self._collect(store)
+        if self.has_work and store.peer_certificate.exists() and not store.open_cells():
+            from ....protocol.peers.daemon import EndPeer
+
+            # A node that was cut off runs cells again, whose rows we now have from the others.
+            def end_there(agent: AgentClient) -> None:
+                agent.call(EndPeer(folder=store.remote_folder(agent.node.alias), is_over=True))
+
+            answered = [alias for alias in store.run.info["unsettled"] if alias not in failed]
+            self._sessions(store).each(end_there, answered, keep=False)
+            self.running, self.has_work = 0, False
+            failed |= self._collect(store, answered)
+        return failed
+
+    def _collect(self, store: Store, aliases: list[str] | None = None) -> dict[str, str]:
         collector = Collector(store, self.say)
         sessions = self._sessions(store)
         requests = {
@@ -105,7 +125,7 @@ class PoolEngine(Engine):
             return left
 
         mailbox = Mailbox(handle)
-        outcomes = mailbox.serve_during(lambda: sessions.each(fetch, keep=False))
+        outcomes = mailbox.serve_during(lambda: sessions.each(fetch, aliases, keep=False))
         for alias, left in successes(outcomes).items():
             self.running += left["running"]
             self.has_work = self.has_work or left["has_work"]

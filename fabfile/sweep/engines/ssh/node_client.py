@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from ....transport.sessions import SessionPool
 from ...code import CodeSupply
 from ...mailbox import Mailbox, MailboxClosedError
 from ...receiver import Receiver
+from .errands import Errands
 from .events import (
     Attached,
     Disconnected,
@@ -58,6 +59,8 @@ class ClientContext:
     detach: bool
     feed: Feed | None = None
     steps: "RoundSteps | None" = None
+    settling: threading.Event = field(default_factory=threading.Event)
+    """Set before `closing` if the controller has seen the round to its end, and does not merely leave."""
 
 
 class NodeClient:
@@ -72,6 +75,7 @@ class NodeClient:
         self._is_supplying = False
         self._was_cut_off = False
         self._steps: LoginSteps | None = None
+        self.errands = Errands()
         self._thread = start_thread(self._run)
 
     def wake(self) -> None:
@@ -122,6 +126,7 @@ class NodeClient:
                 self._retry_at = time.monotonic() + (pause if may_pass else _REFUSED_RETRY_SECONDS)
                 self._send(Disconnected(self._alias, str(error)))
             finally:
+                self.errands.close()
                 sessions.drop(self._alias)
             while time.monotonic() < self._retry_at and not closing.wait(0.1):
                 pass
@@ -133,6 +138,7 @@ class NodeClient:
         self._steps = context.steps.begin(agent, alias) if context.steps else None
         self._send(Attached(alias, agent.cores, agent.memory))
         outlook, _ = self._exchange(agent, receiver, QueueOrders(add=[], hold=[], drop=[], cancel=[]))
+        self.errands.open()
         supply_at = 0.0
         pause = _SHORTEST_PAUSE
         while not context.closing.is_set():
@@ -143,6 +149,7 @@ class NodeClient:
                 is_ready = self._supply(agent, has_code)
                 supply_at = math.inf if is_ready else time.monotonic() + _REFUSED_RETRY_SECONDS
             self._wake.clear()
+            self.errands.run(agent)
             orders = self._send(WantsOrders(alias))
             if context.feed:
                 context.feed.send_ahead(agent, orders)
@@ -157,7 +164,8 @@ class NodeClient:
                 self._wake.wait(max(pause, min(2, time.monotonic() - began), outlook.node_count / 200))
         if context.feed and not self._was_cut_off:
             context.feed.leave(agent)
-        if not self._was_cut_off and not agent.stream(Settle(), receiver)["has_work"]:
+        is_settling = context.settling.is_set() and not self._was_cut_off
+        if is_settling and not agent.stream(Settle(), receiver)["has_work"]:
             if self._steps:
                 self._steps.when_idle()
             self._send(Settled(alias))

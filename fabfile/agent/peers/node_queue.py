@@ -1,0 +1,110 @@
+"""Carries out a balancer's orders on this node's queue."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+
+from ...common.errors import StuckError
+from ...common.files import read_json, replace_file, whole_lines
+from ...protocol.peers.messages import CellOrders, NodeReport
+from ...protocol.sweep.checkpoints import STARTED_BEFORE
+from ...protocol.sweep.journal import AttemptRecord, QueuedCell
+from ...protocol.sweep.queue import QueueOrders
+from ..session import Session
+from ..sweep.checkpoints import cells_with_checkpoint
+from ..sweep.peer_files import MOVED, peer_file
+from ..sweep.queue import RunQueue, carry_out
+from ..sweep.recovery import DESCRIPTION
+from .cell_list import CellList
+
+
+class NodeQueue:
+    def __init__(self, session: Session, folder: str, round: int, cells: CellList) -> None:
+        self._session = session
+        self._folder = folder
+        self._round = round
+        self._cells = cells
+        self._queue: RunQueue | None = None
+        self._dropped: set[int] = set()
+        self._dropped_at = 0
+        self._reported: set[int] = set()
+
+    def close(self) -> None:
+        """Frees its memory while a controller looks after the node."""
+        if self._queue:
+            self._queue.journal.close()
+            self._queue = None
+
+    def exchange(self, orders: CellOrders) -> NodeReport | None:
+        """Returns None if the pool is frozen."""
+        if orders["is_first"] or not self._queue:
+            self.close()
+            self._queue, self._reported = RunQueue(self._session, self._folder, None, {}), set()
+        queue, checked = self._queue, self._check(orders)
+        if any(checked.values()):
+            with contextlib.suppress(OSError):
+                replace_file(peer_file(self._folder, MOVED), [])
+        try:
+            trouble = carry_out(queue, self._round, checked)
+            queue.require_responsive_pools()
+        except StuckError:
+            return None
+        queue.touched.update(_numbers(orders["add"] + orders["hold"]))  # those that were refused too
+        report = queue.changes(self._round, trouble or queue.frozen_neighbour())
+        waiting = report["queued"] + report["held"]
+        dropped = self._read_dropped() - self._reported
+        self._reported |= dropped
+        return NodeReport(
+            queue=report,
+            ended=list(self._endings(queue.journal.fd, orders["cursor"], queue.journal.end)),
+            cursor=queue.journal.end,
+            dropped=list(dropped),
+            pinned=list(cells_with_checkpoint(self._folder).intersection(waiting)) if waiting else [],
+        )
+
+    def _check(self, orders: CellOrders) -> QueueOrders:
+        """Only numbers are taken from a message. What a cell runs comes from the plan on this node."""
+        first, restarted = set(orders["first"]), set(orders["restarted"])
+
+        def marked(queued: QueuedCell) -> QueuedCell:
+            if queued.cell in restarted:
+                queued.values[STARTED_BEFORE] = "1"
+            return queued._replace(cost=1e300) if queued.cell in first else queued
+
+        add, hold = _numbers(orders["add"]), _numbers(orders["hold"])
+        # A cell may have been dropped, or have saved its first checkpoint, since the balancer last heard.
+        dropped = self._read_dropped() if add else ()
+        pinned = cells_with_checkpoint(self._folder) if hold else ()
+        return QueueOrders(
+            add=list(map(marked, self._cells.queued(cell for cell in add if cell not in dropped))),
+            hold=[cell for cell in hold if cell not in pinned],
+            drop=_numbers(orders["drop"]),
+            cancel=_numbers(orders["cancel"]),
+        )
+
+    def _read_dropped(self) -> set[int]:
+        path = os.path.join(self._folder, DESCRIPTION)
+        with contextlib.suppress(OSError):
+            if (changed := os.stat(path).st_mtime_ns) != self._dropped_at:
+                self._dropped_at, self._dropped = changed, set(read_json(path, {}).get("dropped", ()))
+        return self._dropped
+
+    def _endings(self, fd: int, start: int, end: int) -> Iterable[tuple[int, bool, float]]:
+        for line in whole_lines(fd, start) if start < end else ():
+            if line.startswith(b'["end",'):
+                with contextlib.suppress(ValueError):  # a power cut left this line
+                    record: AttemptRecord = json.loads(line)[1]
+                    if record["round"] == self._round and not record["again"]:
+                        yield record["cell"], record["status"] == "ok", record.get("wall_s", 0)
+            if (start := start + len(line) + 1) >= end:
+                return
+
+
+def _numbers(cells: list[int]) -> list[int]:
+    """Anything else would reach the journal, and end the pool."""
+    if not all(type(cell) is int for cell in cells):
+        raise ValueError("a cell is named by its number")
+    return cells

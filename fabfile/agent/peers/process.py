@@ -1,0 +1,120 @@
+"""A run's peer on one node. It waits while a controller is attached, and then balances or is balanced."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ...common import children, locks, processes
+from ...common.files import read_chunks, read_json, remove_file, write_json
+from ...common.limits import allow_more_files
+from ...common.wire import Wire
+from ...protocol.hello import NodeSettings
+from ...protocol.peers.daemon import FAILED, OK, OUTSIDE, Roster, unpack_states
+from ...protocol.peers.links import LinkSettings
+from ...protocol.peers.messages import CellOrders, Message, NodeReport
+from ...scheduling.cells import Cell
+from ...scheduling.peer import Peer
+from ..session import Session
+from ..sweep.notify import announce_end
+from ..sweep.peer_files import CELLS, OVER, PROCESS, ROSTER, STATES, LeaseWatcher, peer_file
+from .cell_list import CellList
+from .messenger import Messenger
+from .node_queue import NodeQueue
+
+_BETWEEN_EXCHANGES = 2.0
+"""The longest pause that a controller makes between two exchanges with a node."""
+_IDLE_SECONDS = 0.02
+"""Events are gathered for this long, since each look at the scheduler takes time for every node."""
+
+
+class PeerProcess:
+    """The `Host` of scheduling/peer.py."""
+
+    def __init__(self, node: NodeSettings, folder: str, round: int, settings: LinkSettings) -> None:
+        self._folder = folder
+        self._round = round
+        self._timeout = settings["timeout"]
+        self._is_stopping = False
+        self._roster_changed = 0
+        self._lease = LeaseWatcher(folder)
+        self._cells = CellList(peer_file(folder, CELLS))
+        self._queue = NodeQueue(Session(Wire(bytes, lambda _: None), node), folder, round, self._cells)
+        signals = processes.wake_on(signal.SIGTERM, signal.SIGINT, handler=self._on_signal)
+        self.messenger = Messenger(node["alias"], settings, signals)
+        self._peer = Peer(node["alias"], self, self._timeout, time.monotonic())
+
+    def _on_signal(self, *_: Any) -> None:
+        self._is_stopping = True
+
+    def has_controller(self) -> bool:
+        if is_held := self._lease.is_held(self._timeout + _BETWEEN_EXCHANGES):
+            self._queue.close()
+        return is_held
+
+    def cells(self) -> tuple[Sequence[Cell], bytearray]:
+        states = b"".join(read_chunks(peer_file(self._folder, STATES)))
+        return self._cells.for_scheduling(), unpack_states(states.decode())
+
+    def carry_out(self, orders: CellOrders) -> NodeReport | None:
+        return self._queue.exchange(orders)
+
+    def send(self, alias: str, message: Message) -> None:
+        self.messenger.send(alias, message)
+
+    def hang_up(self, alias: str) -> None:
+        self.messenger.hang_up(alias)
+
+    def run(self) -> None:
+        peer = self._peer
+        # The run's folder goes if the workdir is deleted.
+        while not (peer.has_ended or self._is_stopping) and os.path.exists(peer_file(self._folder, CELLS)):
+            if not peer.balancer:
+                self._read_roster()
+            children.reap()
+            due = peer.tick(time.monotonic())
+            if not peer.has_ended:
+                rest = time.monotonic() + _IDLE_SECONDS
+                self.messenger.wait(due - time.monotonic(), peer)
+                while peer.balancer and (left := rest - time.monotonic()) > 0:
+                    self.messenger.wait(left, peer)
+        if peer.ended_the_round and peer.balancer and OUTSIDE not in (states := peer.balancer.states):
+            ok, failed = ({cell for cell, state in enumerate(states) if state == s} for s in (OK, FAILED))
+            announce_end(self._folder, self._round, ok, failed)
+
+    def _read_roster(self) -> None:
+        path = peer_file(self._folder, ROSTER)
+        if os.path.exists(path) and (changed := os.stat(path).st_mtime_ns) != self._roster_changed:
+            roster: Roster = read_json(path)
+            self._roster_changed, self._timeout = changed, roster["timeout"]
+            self._peer.set_roster(roster)
+            self.messenger.routes = {alias: member["routes"] for alias, member in roster["members"].items()}
+
+    def close(self) -> None:
+        self.messenger.close(
+            is_over=self._peer.is_round_over or os.path.exists(peer_file(self._folder, OVER))
+        )
+        for name in (CELLS, ROSTER, STATES, OVER):
+            remove_file(peer_file(self._folder, name))
+
+
+def main() -> None:
+    """Its settings come on stdin, so that the key is in no file and on no command line."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    allow_more_files()
+    processes.keep_awake()
+    folder, given = sys.argv[1], json.load(sys.stdin)
+    locks.timeout = given["settings"]["timeout"] / 2
+    process = PeerProcess(given["node"], folder, given["round"], given["settings"])
+    try:
+        about = {"owner": processes.identify(os.getpid()), "endpoint": process.messenger.listener.endpoint}
+        write_json(peer_file(folder, PROCESS), about | {key: given[key] for key in ("round", "digest")})
+        process.run()
+    finally:
+        process.close()
+    os._exit(0)  # freeing a large scheduler piece by piece would take long

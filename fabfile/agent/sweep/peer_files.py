@@ -1,0 +1,91 @@
+"""What a run's peer and the controller's agent share, in peers/ beside the journal."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+
+from ...common import process_table, processes
+from ...common.files import read_json, replace_file, write_json
+
+FOLDER = "peers"
+CELLS, ROSTER, STATES = "cells", "roster.json", "states"
+PROCESS = "process.json"
+"""Who the peer is, its round and settings, and where it listens."""
+LEASE = "controller"
+"""It holds the pid of the controller's agent, which touches it at each exchange."""
+MOVED = "moved"
+"""The peer touches it when a balancer changes the queue."""
+OVER = "over"
+"""The peer is being ended because the round is over, and not because its node shuts down."""
+
+
+def peer_file(run_folder: str, name: str) -> str:
+    return f"{run_folder}/{FOLDER}/{name}"
+
+
+def has_had_peer(run_folder: str) -> bool:
+    return os.path.isdir(peer_file(run_folder, ""))
+
+
+def peer_process(run_folder: str) -> processes.Identity | None:
+    found = read_json(peer_file(run_folder, PROCESS))
+    return found["owner"] if found and process_table.is_certainly_alive(found["owner"]) else None
+
+
+def end_peer(run_folder: str, *, is_over: bool, below_round: float = math.inf) -> None:
+    """Returns once it has gone."""
+    found = read_json(peer_file(run_folder, PROCESS))
+    if not found or found["round"] >= below_round or not (owner := peer_process(run_folder)):
+        return
+    with contextlib.suppress(OSError):
+        if is_over:
+            replace_file(peer_file(run_folder, OVER), [])
+    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        for number in numbers if processes.is_alive(owner) else ():
+            processes.send([owner[0]], number)
+        deadline = time.monotonic() + 2 * processes.GRACE
+        while processes.is_alive(owner) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
+class Lease:
+    """The agent's side: it shows that a controller looks after this node."""
+
+    def __init__(self, run_folder: str) -> None:
+        self._folder = run_folder
+        with contextlib.suppress(OSError):  # a full disk is reported by the exchange
+            os.makedirs(peer_file(run_folder, ""), 0o700, exist_ok=True)
+            write_json(peer_file(run_folder, LEASE), os.getpid())
+
+    def renew(self) -> int:
+        """Returns when a balancer last changed the queue, or 0."""
+        with contextlib.suppress(OSError):
+            os.utime(peer_file(self._folder, LEASE))
+        try:
+            return os.stat(peer_file(self._folder, MOVED)).st_mtime_ns
+        except OSError:
+            return 0
+
+
+class LeaseWatcher:
+    """The peer's side. It times the changes by its own clock, since a shared disk has another."""
+
+    def __init__(self, run_folder: str) -> None:
+        self._path = peer_file(run_folder, LEASE)
+        self._changed = self._pid = 0
+        self._seen_at = -math.inf
+
+    def is_held(self, timeout: float) -> bool:
+        try:
+            changed = os.stat(self._path).st_mtime_ns
+        except OSError:
+            return False
+        if changed != self._changed:
+            self._changed, self._seen_at, self._pid = changed, time.monotonic(), read_json(self._path, 0)
+        return (
+            time.monotonic() - self._seen_at < timeout and self._pid > 0 and process_table.exists(self._pid)
+        )

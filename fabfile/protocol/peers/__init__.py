@@ -1,0 +1,1 @@
+"""What the controller tells nodes about each other, and what they tell each other."""

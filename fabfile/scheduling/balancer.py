@@ -1,0 +1,183 @@
+"""Drives the scheduler on a node, from its peers' reports. It does no I/O.
+
+Results stay where they were made until a controller collects them. So the balancer remembers where each lies, and
+runs a cell again if that node is lost.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..protocol.peers.daemon import FAILED, OK, OPEN, OUTSIDE, UNWANTED, Roster
+from ..protocol.peers.messages import CellOrders, NodeReport
+from .cells import Cell
+from .plan import Capacity
+from .scheduler import Link, Outcome, Scheduler
+from .speed_model import SpeedModel
+
+_TIMEOUTS_FOR_A_RETURN = 30
+"""How long it waits for a lost node, when no other can run the cells that are left."""
+
+
+class LastWords(NamedTuple):
+    """What an earlier balancer has said about its own node."""
+
+    passed: array[int]
+    begun: Sequence[int]
+
+
+@dataclass
+class _Node:
+    number: int
+    """From 1. It stands for the node in the list of results."""
+    cursor: int = 0
+    has_results: bool = False
+    begun: set[int] = field(default_factory=set)
+
+
+class Balancer:
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        states: bytearray,
+        roster: Roster,
+        last_words: Mapping[str, LastWords],
+        now: float,
+    ) -> None:
+        """`states` are the cells' states as the controller last knew them. A cell's `config` is its file's number."""
+        self.states = states
+        self._patience = _TIMEOUTS_FOR_A_RETURN * roster["timeout"]
+        self._nodes = {alias: _Node(number) for number, alias in enumerate(roster["members"], 1)}
+        self._result_on = array("H", bytes(2 * len(states)))
+        """For each cell, the node that has its result. It is 0 if none has, or if the controller has it."""
+        self._restarted: set[int] = set()
+        self._idle: set[str] = set()
+        """The nodes that have found nothing to take since the last review."""
+        self._stuck_since: float | None = None
+        self._passed_elsewhere: list[Outcome] = []
+        for alias in last_words.keys() & self._nodes.keys():
+            self._nodes[alias].begun = set(last_words[alias].begun)
+            for cell in last_words[alias].passed:
+                self._note_result(alias, cell, True)
+        speeds = SpeedModel(roster["speeds"])
+        speeds.pin(roster["given_speeds"])
+        open_cells = (cell for cell, state in enumerate(states) if state == OPEN)
+        self.scheduler = Scheduler(
+            cells, open_cells, speeds, set(map(str, roster["priced"])), roster["timeout"]
+        )
+        self.scheduler.reopen = self._reopen
+        for alias, member in roster["members"].items():
+            size: dict[str, Any] = {
+                **member["size"],
+                "alias": alias,
+                "tags": frozenset(member["size"]["tags"]),
+            }
+            self.scheduler.set_node(Capacity(**size), now, awaited=True)
+
+    def orders(self, alias: str, now: float) -> CellOrders:
+        orders = self.scheduler.orders(alias, now)
+        if self.scheduler.is_idle(alias):
+            self._idle.add(alias)
+        return CellOrders(
+            add=orders.add,
+            hold=orders.hold,
+            drop=orders.drop,
+            cancel=orders.cancel,
+            first=list(filter(self.scheduler.quarantine.is_trial, orders.add)),
+            restarted=list(self._restarted.intersection(orders.add)),
+            is_first=self.scheduler.nodes[alias].link is not Link.UP,
+            cursor=self._nodes[alias].cursor,
+        )
+
+    def report(self, alias: str, report: NodeReport, now: float) -> None:
+        scheduler, node, queue = self.scheduler, self._nodes[alias], report["queue"]
+        for cell in report["dropped"]:
+            if self.states[cell] != OK:
+                self.states[cell] = UNWANTED
+            self._result_on[cell] = 0
+            scheduler.close(cell)
+        scheduler.finished(self._outcomes(alias, report["ended"]))
+        node.cursor = report["cursor"]
+        running = [cell for cell, _ in queue["running"]]
+        for cell in (*queue["queued"], *queue["held"], *running):
+            if self.states[cell] == OUTSIDE:  # it came here after the controller's last word
+                self.states[cell] = OPEN
+                scheduler.open(cell)
+        node.begun.update(running, report["pinned"])
+        node.begun.difference_update(queue["gone"])
+        scheduler.report(alias, queue, now)
+        scheduler.pin(alias, report["pinned"])
+        scheduler.set_trouble(alias, queue["trouble"])
+        if not scheduler.nodes[alias].ready:
+            scheduler.set_ready(alias)
+
+    def begun_on(self, alias: str) -> list[int]:
+        return list(self._nodes[alias].begun)
+
+    def _outcomes(self, alias: str, ended: Iterable[tuple[int, bool, float]]) -> Iterable[Outcome]:
+        for cell, ok, wall in ended:
+            self._note_result(alias, cell, ok)
+            yield Outcome(alias, cell, ok, wall)
+
+    def _note_result(self, alias: str, cell: int, ok: bool) -> None:
+        state, is_uncollected = self.states[cell], self._result_on[cell] != 0
+        is_better = state in (OPEN, OUTSIDE) or (state == FAILED and ok)
+        if is_better or (is_uncollected and (ok or state == FAILED)):
+            self.states[cell] = OK if ok else FAILED
+            self._result_on[cell] = self._nodes[alias].number
+            self._nodes[alias].has_results = True
+
+    def _reopen(self, cell: int) -> bool:
+        if self.states[cell] == OK and self.scheduler.quarantine.is_trial(cell):
+            self._passed_elsewhere.append(Outcome("", cell, True, 0))  # so the trial has been made already
+        if self.states[cell] != FAILED:
+            return False
+        self.states[cell], self._result_on[cell] = OPEN, 0
+        return True
+
+    def review(self, now: float) -> None:
+        scheduler = self.scheduler
+        scheduler.review(now)
+        scheduler.finished(self._passed_elsewhere)
+        lost = [alias for alias, state in scheduler.nodes.items() if state.link is Link.LOST]
+        for alias in lost:
+            self._restarted |= self._nodes[alias].begun
+            self._nodes[alias].begun = set()
+        stranding = [alias for alias in lost if self._nodes[alias].has_results]
+        is_planned = not any(state.awaited for state in scheduler.nodes.values())
+        if (
+            stranding
+            and is_planned
+            and (not scheduler.transfers.owner or any(map(scheduler.is_idle, self._idle)))
+        ):
+            self._run_again(stranding)
+            scheduler.review(now)
+        self._passed_elsewhere, self._idle = [], set()
+        self._stuck_since = min(now, self._stuck_since or math.inf) if scheduler.is_stuck else None
+
+    def _run_again(self, aliases: list[str]) -> None:
+        numbers = set()
+        for node in (self._nodes[alias] for alias in aliases):
+            numbers.add(node.number)
+            node.has_results, node.cursor = False, 0  # if it returns, it tells us of them again
+        for cell, number in enumerate(self._result_on):
+            if number in numbers:
+                self.states[cell], self._result_on[cell] = OPEN, 0
+                self.scheduler.open(cell)
+
+    def is_over(self, now: float) -> bool:
+        """Whether every result lies on a node that answers, or nothing more can be done."""
+        if self._stuck_since is not None:
+            return now - self._stuck_since > self._patience
+        return self.scheduler.is_done and all(
+            state.link is Link.UP or (state.link is Link.LOST and not self._nodes[alias].has_results)
+            for alias, state in self.scheduler.nodes.items()
+        )
+
+    def seconds_queued(self, alias: str) -> float:
+        load = self.scheduler.nodes[alias].load
+        return load.backlog / load.node.speed * (self.scheduler.speeds.seconds_per_cost or 0)
