@@ -3,7 +3,7 @@ import sys
 
 from tabulate import tabulate
 
-from . import balance, dashboard, functions, gangs, logins, memory, packing, throughput, transfer
+from . import balance, dashboard, functions, gangs, logins, memory, packing, peers, throughput, transfer
 from .measure import Scoreboard
 
 BENCHMARKS = {
@@ -14,6 +14,10 @@ BENCHMARKS = {
     "balance": balance.unknown_speeds,
     "remembered": balance.remembered_speeds,
     "packing": packing.mixed_memory,
+    "detached": peers.detached,
+    "lost": peers.lost_node,
+    "lost-balancer": peers.lost_balancer,
+    "balancer": peers.balancer_cost,
     "memory": memory.large_runs,
     "exec": logins.execute,
     "list": logins.list_tasks,
