@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-_AT_ONCE = 30.0
+AT_ONCE = 30.0
 _STREAK_OF_A_NEW_NODE = 3
 _STREAK_OF_A_PROVEN_NODE = 12
 _EAGER_TRIALS = 2
@@ -50,7 +50,7 @@ class Quarantine:
         """Takes a cell's final outcome on a node."""
         record = self._nodes[alias]
         record.successes += ok
-        if not ok and wall < _AT_ONCE:
+        if not ok and wall < AT_ONCE:
             record.streak.append(cell)
         elif alias not in self.faulty:
             record.streak.clear()

@@ -57,6 +57,11 @@ class Collector:
             if record["cell"] in batch:  # where its files go depends on the earlier attempt
                 closing += self._append(batch)
             record.setdefault("node", arrival.source)
+            for gpu in record.get("bad_gpus", ()):
+                self._say(
+                    f"{record['node']}: GPU {gpu} is set aside. "
+                    "It fails cells that pass on other GPUs; see attempts/ for their logs."
+                )
             if "refused" in record:
                 self._stop_if_all_would_refuse(record)
             self._place_files(record, arrival)

@@ -77,6 +77,8 @@ def rows(store: Store, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
             "environment": facts["environment"],
             "current": not cell.retired,
         }
+        if "gpus" in record:
+            row["gpus"] = record["gpus"]
         if "cause" in record:
             row["cause"] = record["cause"]
         if "resumed" in record:
@@ -109,6 +111,8 @@ def _depth(value: Any) -> int:
 
 def _own_fields(row: dict[str, Any]) -> dict[str, Any]:
     own = {"resumed": row["resumed"], "restarted": row["restarted"]} if "resumed" in row else {}
+    if "gpus" in row:
+        own["gpus"] = ",".join(row["gpus"])
     return flatten(row["result"], "result", flatten(row["params"], "params", own))
 
 

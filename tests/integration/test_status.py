@@ -1,5 +1,6 @@
-"""What `status` shows of GPUs, speeds and other processes."""
+"""GPUs in `status` and in sweeps, and what else `status` shows of a node."""
 
+import csv
 import json
 import os
 import pwd
@@ -29,3 +30,17 @@ def test_status_names_who_uses_a_gpu_and_what_loads_the_node(fleet):
     nodes, gpus, top = (table.splitlines()[2:] for table in shown.split("\n\n"))
     assert nodes[0].split()[-1] == "2.5" and gpus[0].split() == ["a", "0", "A100", "?", "of", "?", "?", me]
     assert top and all(line.split()[3].endswith("%") for line in top) and "a-secret" not in shown
+
+
+def test_a_bad_gpu_is_set_aside_and_rows_name_their_gpus(fleet, trace):
+    fleet.add_node("a", slots=4, gpus=[0, 1, 2, 3])
+    work = f"[ $CUDA_VISIBLE_DEVICES != 2 ] || exit 1; {trace.gate()}"
+    running = fleet.start("scatter", "--configs", trace.sweep(16, work, gpus=1))
+    trace.wait_for("start", 6)
+    trace.open()
+    assert running.finish().stderr.count("a: GPU 2 is set aside") == 1
+    rows = fleet.rows()
+    assert {row["status"] for row in rows} == {"ok"} and sum(row["attempts"] for row in rows) == 16 + 3
+    assert {tuple(row["gpus"]) for row in rows} == {("0",), ("1",), ("3",)}
+    with (fleet.root / "results/latest/results.csv").open(encoding="utf-8-sig") as file:
+        assert [[line["gpus"]] for line in csv.DictReader(file)] == [row["gpus"] for row in rows]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...protocol.resources import Holding, NodeSize, Resources, memory_text
@@ -13,7 +14,7 @@ from ...scheduling.allocate import Allocation, Kind, Room
 from ..account import is_sibling, room_for, wish_for
 from ..availability import why_closed
 from ..reservations import Entry, Reservation, Reservations, wake
-from .journal import Journal
+from .journal import Head, Journal
 
 if TYPE_CHECKING:
     from .neighbours import Neighbours
@@ -62,9 +63,15 @@ class Admission:
         if not heads or self._waiting:
             self._wish = None
             return None
-        node, requests = self.node, [head[2] for head in heads]
         since = self._wish[0] if self._wish else time.time()
-        room = self._room(held, others, since)
+        bad = self._bad_gpus(max(head[2].gpus for head in heads))
+        if self._journal.failed_on:
+            heads, bad = self._send_retries_elsewhere(heads, bad, partial(self._room, held, others, since))
+            if not heads:
+                self._wish, self._waiting = None, "a cell that has failed waits for another GPU"
+                return None
+        node, requests = self.node, [head[2] for head in heads]
+        room = self._room(held, others, since, bad)
         lacking = room.forbids(requests[0]) or room.lacks(requests[0])
         # Small cells fill the memory that a big one waits for, but only so often.
         allocation = room.allocate(requests, fill_gaps=self._overtaken < node["slots"])
@@ -82,13 +89,40 @@ class Admission:
             self._overtaken += 1
         return heads[allocation.choice][1], allocation
 
-    def _room(self, held: Sequence[Holding], others: Sequence[Entry], since: float) -> Room:
+    def _bad_gpus(self, needed: float) -> set[str]:
+        """A cell that cannot do without them gets them all the same, and so fails rather than waits for good."""
+        bad = self._journal.gpu_trials.left_out() if needed else set()
+        return bad if bad and len(set(self.node["gpus"]) - bad) >= needed else set()
+
+    def _send_retries_elsewhere(
+        self, heads: list[Head], bad: set[str], room_without: Callable[[set[str]], Room]
+    ) -> tuple[list[Head], set[str]]:
+        """The cells to choose from, and the GPUs to leave out. One that has failed waits for another GPU.
+
+        An ordinary retry takes the same GPU once no other cell wants it. A trial of that GPU never does.
+        """
+        journal, trials = self._journal, self._journal.gpu_trials
+        ready, last_resort = [], []
+        for head in heads:
+            avoided = bad.union(journal.failed_on.get(head[3], ()))
+            if trials.is_trial(head[3]) and not room_without(avoided | trials.failing()).forbids(head[2]):
+                avoided |= trials.failing()
+            if head[3] not in journal.failed_on or (room := room_without(avoided)).forbids(head[2]):
+                ready.append(head)
+            elif not room.lacks(head[2]):
+                return [head], avoided
+            elif not trials.is_trial(head[3]):
+                last_resort.append(head)
+        return ready or last_resort, bad
+
+    def _room(
+        self, held: Sequence[Holding], others: Sequence[Entry], since: float, without: set[str]
+    ) -> Room:
         node, neighbours = self.node, self._neighbours
-        without: set[str] = set()
         prefer: set[str] = set()
         limit = None
         if neighbours and node.get("shared"):
-            without, limit = set(neighbours.gpus), neighbours.limit(node)
+            without, limit = without.union(neighbours.gpus), neighbours.limit(node)
         elif neighbours and neighbours.gpus:
             prefer = set(node["gpus"]).difference(neighbours.gpus)
             emptiest = {gpu: place for place, gpu in enumerate(neighbours.gpus)}

@@ -31,8 +31,12 @@ from ...protocol.sweep.journal import (
     read_queued_cell,
 )
 from ...protocol.sweep.versions import POOL_VERSION
+from ...scheduling.gpu_trials import GpuTrials
 
 FILE_NAME = "journal.jsonl"
+
+Head = tuple[float, int, Resources, int]
+"""A queued cell: minus its cost, its offset, its size and its number."""
 
 
 class Started(NamedTuple):
@@ -63,7 +67,10 @@ class Journal:
         """How often a cell was queued again, counted apart for losses (True) and failures (False)."""
         self.touched: set[int] | None = None
         """If it is set, it gathers the cells that events name."""
-        self._heaps: dict[Resources, list[tuple[float, int, int]]] = {}
+        self.gpu_trials = GpuTrials()
+        self.failed_on: dict[int, tuple[str, ...]] = {}
+        """By cell that runs again, the GPUs of its last failure."""
+        self._heaps: dict[tuple[Resources, tuple[str, ...]], list[tuple[float, int, int]]] = {}
 
     def close(self) -> None:
         os.close(self.fd)
@@ -116,17 +123,17 @@ class Journal:
         assert settings, "a task has the settings of its own cells"
         return settings
 
-    def heads(self) -> list[tuple[float, int, Resources]]:
-        """The costliest queued cell of each size, as minus its cost, its offset and its size.
+    def heads(self) -> list[Head]:
+        """The costliest queued cell of each size. Those that have failed on a GPU count apart.
 
         The costliest comes first and, among equals, the one that needs most memory.
         """
         heads = []
-        for shape, heap in self._heaps.items():
+        for (shape, _), heap in self._heaps.items():
             while heap and self.queued.get(heap[0][2]) != heap[0][1]:
                 heapq.heappop(heap)
             if heap:
-                heads.append((heap[0][0], heap[0][1], shape))
+                heads.append((heap[0][0], heap[0][1], shape, heap[0][2]))
         return sorted(heads, key=lambda head: (head[0], -head[2].memory, head[1]))
 
     def lose_running(self, why: str) -> None:
@@ -159,7 +166,20 @@ class Journal:
             record["collect"] = settings["collect"]
         if node := self.rounds[queued.round].get("node"):
             record["node"] = node
+        elif "gpus" in record:
+            self._judge_gpus(record)
         return record
+
+    def _judge_gpus(self, record: AttemptRecord) -> None:
+        cell, gpus, trials = record["cell"], record["gpus"], self.gpu_trials
+        if record["status"] == "ok" and (faulty := trials.proven_faulty_by(cell, gpus)):
+            record["bad_gpus"] = faulty
+        elif (
+            record["status"] == "failed"
+            and "cause" not in record
+            and trials.deserves_trial(cell, gpus, record.get("wall_s", 0), self.latest_round["gpus"])
+        ):
+            record["again"] = record["gpu_trial"] = True
 
     def _apply(self, event: Event) -> None:
         cells: Iterable[int] = ()
@@ -196,6 +216,8 @@ class Journal:
             self.stopped_round = max(self.stopped_round, event[1])
             self._cancel(cells)
         elif event[0] == "round":
+            if event[1]["round"] not in self.rounds:
+                self.gpu_trials = GpuTrials()  # `resume` gives every GPU another chance
             self.rounds[event[1]["round"]] = event[1]
         elif event[0] == "since":
             if event[1] <= POOL_VERSION:
@@ -207,7 +229,7 @@ class Journal:
 
     def _queue(self, queued: QueuedCell, offset: int) -> None:
         self.queued[queued.cell] = offset
-        heap = self._heaps.setdefault(queued.resources, [])
+        heap = self._heaps.setdefault((queued.resources, self.failed_on.get(queued.cell, ())), [])
         heapq.heappush(heap, (-queued.cost, offset, queued.cell))
 
     def _cancel(self, cells: Iterable[int]) -> None:
@@ -219,6 +241,8 @@ class Journal:
     def _forget(self, cell: int) -> None:
         self.queued.pop(cell, None)
         self.held.pop(cell, None)
+        if self.failed_on.pop(cell, None):
+            self.gpu_trials.forget(cell)
         if self.reruns and cell not in self.running:
             self.reruns.pop((cell, False), None)
             self.reruns.pop((cell, True), None)
@@ -228,8 +252,14 @@ class Journal:
         started = self.running.pop(cell, None)
         if "refused" in record:
             self.refusals.setdefault(record["round"], record["refused"])
-        if started and record["again"] and cell not in self.cancelled:
-            if record["status"] != "stopped":
+        runs_again = record["again"] and cell not in self.cancelled
+        if "gpus" in record and record["status"] not in ("stopped", "lost"):
+            is_ok, is_trial = record["status"] == "ok", runs_again and "gpu_trial" in record
+            self.gpu_trials.note(cell, record["gpus"], is_ok, record.get("wall_s", 0), is_trial)
+            self.failed_on.pop(cell, None)
+            self.failed_on.update({cell: tuple(record["gpus"])} if runs_again else {})
+        if started and runs_again:
+            if record["status"] != "stopped" and "gpu_trial" not in record:
                 key = cell, record["status"] == "lost"
                 self.reruns[key] = self.reruns.get(key, 0) + 1
             self._queue(self.cell_at(started.offset), started.offset)

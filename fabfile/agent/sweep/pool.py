@@ -170,7 +170,7 @@ class Pool:
         with self._reservations.locked():
             seen = journal.end
             journal.catch_up()
-            if journal.end != seen or journal.is_refused:
+            if journal.end != seen or journal.failed_on or journal.is_refused:
                 return False
             has_changed = False
             for lease, holding in freed:
@@ -341,10 +341,17 @@ class Pool:
         self._memory.conclude(cell, status, details)
         if attempt.grace is not None:
             self._setups.end_checkpoint(cell, status, details)
+        if lease.size.gpus and (gpus := lease.allocation.gpus or _slurm_gpus()):
+            details["gpus"] = gpus
         if status == "ok":
             self._freed.append((lease, holding))
         self._disk_full = self._disk_full or details.get("note") == DISK_FULL
         self._unrecorded.append(("end", self._journal.record(cell, status, details)))
+
+
+def _slurm_gpus() -> list[str]:
+    """Under Slurm a pool allocates none, and its cells have those of its task."""
+    return [gpu for gpu in os.environ.get("SLURM_JOB_GPUS", "").split(",") if gpu]
 
 
 def main() -> None:

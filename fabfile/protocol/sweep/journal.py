@@ -150,6 +150,11 @@ class AttemptDetails(TypedDict, total=False):
     """Whether it may have left a log or other files."""
     node: str
     """The controller fills it in where the node did not."""
+    gpus: list[str]
+    gpu_trial: bool
+    """Whether the cell is tried on another GPU next, which does not count as one of its retries."""
+    bad_gpus: list[str]
+    """The GPUs that are set aside because this attempt passed."""
     incomplete: bool
     """Whether a fault kept some of its files from being fetched."""
     collect: list[str]
