@@ -121,8 +121,7 @@ class CheckpointLink:
             # A cell can lose a tenth of its time so far, and copies take a tenth of ours at most.
             now = time.monotonic()
             usual = min((now - self._running.get(cell, now)) / 10, _LONGEST_PAUSE)
-            spent = 0 if not is_current and now - began < 3 else now - began
-            self._due[cell] = now + max(usual if is_current else 0, 10 * spent)
+            self._due[cell] = now + max(usual if is_current else 0, 10 * (now - began))
 
     def _fetch(self, copy: _Copy, there: Checkpoint, is_running: bool) -> bool:
         """False if the cell was saving."""

@@ -29,7 +29,8 @@ from ..session import Session
 
 _QUIET_SECONDS = 2.0
 """A save counts as over after this long without a change. For a cell that never pauses so long, it shrinks."""
-_LEAST_QUIET_SECONDS = 0.05
+_LEAST_QUIET_SECONDS = 0.01
+_HALVING_SECONDS = 3
 
 
 def run_folder_of(journal_folder: str) -> str:
@@ -120,34 +121,45 @@ def send(session: Session, folder: str, cell: int, have: dict[str, list[int]], i
     from ...common.folder_copy import send_folder
 
     path = _path(session, folder, cell)
-    work = work_in(path)
-    if _is_folder(path) and (not is_running or _is_between_saves(session, path)):
+    watch = session.kept.setdefault("saves", {}).setdefault(path, _SaveWatch(path))
+    if _is_folder(path) and (not is_running or watch.is_between_saves()):
         frames = send_folder(path, have)
-        listing = next(frames)
-        if work_in(path) == work:  # or the next save has begun since we looked
+        listing, work = next(frames), work_in(path)
+        if not is_running or watch.is_unchanged():  # or the next save has begun since we looked
             session.wire.send_bytes(listing, flush=False)
             session.wire.send_stream(frames)
-    return work
+            return work
+    return 0
 
 
-def _is_between_saves(session: Session, path: str) -> bool:
-    needed: dict[str, float] = session.kept.setdefault("quiet", {})
-    quiet = needed.pop(path, _QUIET_SECONDS)
-    if _is_being_written(path):
-        needed[path] = quiet
-        return False
-    if not _stays_unchanged(path, quiet):
-        needed[path] = max(_LEAST_QUIET_SECONDS, quiet / 2)
-        return False
-    needed[path] = min(_QUIET_SECONDS, quiet * 1.5)
-    return not _is_being_written(path)
+class _SaveWatch:
+    """Tells when a running cell is between saves. It waits only briefly, since the login has other work."""
 
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._quiet = _QUIET_SECONDS
+        self._changed = self._seen_at = 0.0
+        self._missed_at: float | None = None
 
-def _stays_unchanged(path: str, seconds: float) -> bool:
-    """Waits until the last change is that old."""
-    changed = _changed_at(path)
-    time.sleep(min(seconds, max(0, changed + seconds - time.time())))
-    return _changed_at(path) == changed
+    def is_unchanged(self) -> bool:
+        return _changed_at(self._path) == self._changed
+
+    def is_between_saves(self) -> bool:
+        now, changed = time.monotonic(), _changed_at(self._path)
+        if changed != self._changed:
+            if self._missed_at is not None:
+                self._quiet *= 0.5 ** ((now - self._missed_at) / _HALVING_SECONDS)
+                self._quiet = max(self._quiet, _LEAST_QUIET_SECONDS)
+            self._changed, self._seen_at = changed, now
+        # A file server's clock may be ahead of ours.
+        left = self._quiet - max(time.time() - changed, now - self._seen_at)
+        if 0 < left < 0.2:
+            time.sleep(left)
+        if left >= 0.2 or not self.is_unchanged():
+            self._missed_at = now
+            return False
+        self._quiet, self._missed_at = min(_QUIET_SECONDS, self._quiet * 1.5), None
+        return not _is_being_written(self._path)
 
 
 def _is_being_written(path: str) -> bool:
