@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .command import quote
@@ -67,9 +67,12 @@ def spawn(
     stderr: int,
     *,
     stdin: int | None = None,
+    more: Sequence[int] = (),
     on_exit: Callable[[Child], None] | None = None,
 ) -> Child:
     """Starts a process in a session of its own. The program is looked up on the PATH in `env`.
+
+    The files in `more` become its numbers 3, 4 and so on.
 
     posix_spawn is much faster than subprocess, but cannot set the child's folder. So this changes the
     caller's, and is neither for threads nor for the controller.
@@ -86,6 +89,7 @@ def spawn(
             else (os.POSIX_SPAWN_DUP2, stdin, 0),
             (os.POSIX_SPAWN_DUP2, stdout, 1),
             (os.POSIX_SPAWN_DUP2, stderr, 2),
+            *((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(more, 3)),
         ],
         setsigdef=_IGNORED_BY_PARENTS,
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import replace_file
+from ..common.json_lines import encoder
 from ..common.trees import plain_size, read_plain
 from ..common.wire import CHUNK
 from ..protocol.sweep.delivery import LOG_NAME
@@ -36,7 +37,7 @@ _PLAIN_COLUMNS = (
 PROVENANCE_COLUMNS = ("seed", "round", "code", "environment", "current")
 """They come last in results.csv, so that the columns of version 0.1 keep their places."""
 
-_encode = json.JSONEncoder(check_circular=False).encode
+_encode = encoder()
 _plain_fields = operator.itemgetter(*_PLAIN_COLUMNS)
 _provenance_fields = operator.itemgetter(*PROVENANCE_COLUMNS)
 
@@ -99,7 +100,11 @@ def records_with(store: Store, key: str, value: bytes = b"") -> Iterator[Attempt
 def parse_result(line: str) -> Any:
     try:
         result = json.loads(line)
-        return None if line.count("[") + line.count("{") > 100 and _depth(result) > 100 else result
+        return (
+            None
+            if len(line) > 100 and line.count("[") + line.count("{") > 100 and _depth(result) > 100
+            else result
+        )
     except (ValueError, RecursionError):
         return None
 

@@ -197,3 +197,52 @@ def test_the_example_runs(fleet):
         found.setdefault((row["params"]["n"], row["params"]["shift"]), []).append(row["result"]["found"])
     assert sum(found[100, 0]) / 500 == pytest.approx(0.05, abs=0.03)
     assert sum(found[100, 0.5]) / 500 == pytest.approx(0.94, abs=0.04)
+
+
+QUICK = """
+import os, time
+trace = os.open(os.environ["TRACE"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+def run(i):
+    os.write(trace, b"%d\\n" % i)
+    if i % 97 == 0:
+        os.write(2, b"said %d\\n" % i)
+    if i % 301 == 300:
+        raise KeyError(i)
+    if i in (1000, 2000):
+        os._exit(9)
+    if i % 50 == 49:
+        time.sleep(i // 50 % 8 / 100)  # some of these end just as the pool ends their batch
+    if i == 1500:
+        time.sleep(600)
+    return "x" * 100_000 if i % 401 == 400 else i
+"""
+
+
+def test_short_calls_share_a_batch_and_each_still_runs_once_with_its_own_log_and_fate(fleet):
+    for alias in ("a", "b"):
+        fleet.add_local(alias, slots=1, python=sys.executable, env={"TRACE": str(fleet.folder / "trace")})
+    fleet.write("quick.py", QUICK)
+    fleet.write(
+        "s.yaml",
+        {"function": "quick.py:run", "name": "c{i}", "grid": {"i": {"range": 2500}}, "timeout": "2s"},
+    )
+    fleet.run("scatter", "--configs", "s.yaml", expect=1)
+
+    def fate(i):
+        if i % 301 == 300 or i in (1000, 2000, 1500):
+            return {1000: 9, 2000: 9, 1500: 143}.get(i, 1), None
+        return 0, "x" * 100_000 if i % 401 == 400 else i
+
+    rows = fleet.rows()
+    assert [(row["exit_code"], row["result"]) for row in rows] == list(map(fate, range(2500)))
+    assert {row["attempts"] for row in rows} == {1}
+    assert sorted(map(int, (fleet.folder / "trace").read_text().split())) == list(range(2500))
+    logs = {
+        int(path.name[1:]): log_of(fleet, path.name) for path in fleet.root.glob("results/latest/cells/*")
+    }
+    assert {i: log for i, log in logs.items() if i % 301 != 300} == {
+        i: f"said {i}\n" for i in range(0, 2500, 97)
+    }
+    starts = sum(path.read_text().count('["start",') for path in fleet.home.rglob("journal.jsonl"))
+    assert 0 < starts < 2000, "no calls were batched"

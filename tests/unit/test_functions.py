@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 from fabfile.agent.functions.result import result_details
+from fabfile.agent.sweep.journal import Journal
 from fabfile.config.value import Value
 from fabfile.errors import InputError
 from fabfile.inventory.inventory import Inventory
@@ -106,7 +107,7 @@ def answers(folder, name, *calls):
     """Talks to a real worker, which may open 200 files."""
     (folder / "sim.py").write_text(SIM)
     values = [{"**": json.dumps(call), "seed": "9", "out": str(folder / "out")} for call in calls]
-    messages = [[{"name": name, "fresh": False}, ""], *([each, {}] for each in values)]
+    messages = [[{"name": name, "fresh": False}, ""], *([each] for each in values)]
     # As on a node, the package is imported without its own __init__.py.
     program = (
         "import resource, sys, types; resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200));"
@@ -195,3 +196,19 @@ def test_no_result_is_lost_for_its_type_or_size(tmp_path):
     }
     assert "result.json" in result_details("x" * 2**22, str(tmp_path / "out"))["note"]
     assert json.loads((tmp_path / "out/result.json").read_text()) == "x" * 2**22
+
+
+def test_a_claimed_cell_neither_moves_nor_is_lost(tmp_path):
+    journal = Journal(str(tmp_path))
+    journal.append([("add", cell, 1, 1.0, 1, 0, int(cell == 4), {}) for cell in range(6)])
+    first = journal.cell_at(journal.heads()[0][1])
+    assert [each.cell for each in journal.claim(0, first, 9)] == [0, 1, 2, 3]  # the next is of another file
+    journal.append([("hold", [0, 5], 1e12), ("drop", [1]), ("cancel", [2]), ("add", 3, 1, 9.0, 1, 0, 0, {})])
+    assert (sorted(journal.queued), list(journal.held)) == ([0, 1, 2, 3, 4], [5])
+    assert journal.cell_at(journal.heads()[0][1]).cell == 4
+    journal.append([("end", {"cell": 0, "again": False})])
+    successor = Journal(str(tmp_path))
+    successor.catch_up()
+    successor.lose_running("its pool was killed")
+    assert (sorted(successor.queued), successor.claimed, successor.cancelled) == ([1, 3, 4], {}, set())
+    assert successor.cell_at(successor.heads()[0][1]).cell == 1

@@ -1,8 +1,8 @@
 """A warm worker: it loads a function once, and then calls it for one cell after another.
 
 Its stdin is a socket to the pool, on which each message is a line of JSON. The first says what to load, and is
-answered by an empty line. Each later one is a call, and is answered by details for the attempt's record.
-With `last` among them the worker exits. It does so too when the pool closes the socket.
+answered by an empty line. Each later one is a list of calls, usually one. The final call is answered by details for
+its attempt's record. With `last` among them the worker exits. It does so too when the pool closes the socket.
 """
 
 from __future__ import annotations
@@ -13,92 +13,155 @@ import importlib
 import json
 import os
 import resource
+import select
+import stat
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from ...common.json_lines import encoder
+from ...common.wire import write_all
+from ...protocol.sweep.function import ANSWERS_FD, BATCH_SECONDS, OUTPUT_FD
 from .target import Details, Target, UnusableError, failure
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode = encoder(separators=(",", ":"))
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _GROWTH_MB = 300
 """A worker is replaced once it has grown by this much more than its size after the first call."""
+_PIPE_BYTES = 50_000 if sys.platform == "linux" else 15_000
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+class _Channel:
+    def __init__(self) -> None:
+        self.fd = os.dup(0)
+        self._buffer = bytearray()
+
+    def answer(self, line: str) -> None:
+        write_all(self.fd, line.encode() + b"\n")
+
+    @property
+    def has_buffered(self) -> bool:
+        return bool(self._buffer)
+
+    def receive(self) -> Any:
+        """A long message comes as the name of a file, so that the pool never waits for us."""
+        while (end := self._buffer.find(b"\n")) < 0:
+            if not (data := os.read(self.fd, 2**16)):
+                raise EOFError
+            self._buffer += data
+        message = json.loads(self._buffer[:end].decode())
+        del self._buffer[: end + 1]
+        if not isinstance(message, str):
+            return message
+        with open(message, "rb") as file:
+            os.unlink(message)
+            return json.load(file)
+
+
 def main() -> None:
-    channel, null = os.dup(0), os.open(os.devnull, os.O_RDWR)
+    has_pipes = _has_batch_pipes()
+    channel, null = _Channel(), os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)
     faulthandler.enable()
     _adopt_orphans()
-    with open(channel, "rb", closefd=False) as messages, open(channel, "wb", closefd=False) as answers:
-
-        def answer(line: str) -> None:
-            answers.write(line.encode() + b"\n")
-            answers.flush()
-
-        def receive() -> Any:
-            """A long message comes as the name of a file, so that the pool never waits for us."""
-            line = messages.readline()
-            message = json.loads(line.decode()) if line else None
-            if not isinstance(message, str):
-                return message
-            with open(message, "rb") as file:
-                os.unlink(message)
-                return json.load(file)
-
-        with contextlib.suppress(ConnectionError):
-            if _serve(receive, answer):
-                return
-    # Nobody reads our output any more, and an exit handler must not fail on that.
-    os.dup2(null, 1)
-    os.dup2(null, 2)
-
-
-def _serve(receive: Callable[[], Any], answer: Callable[[str], None]) -> bool:
-    """Says whether it ends as a part of the last cell."""
-    spec, run_folder = receive()
-    pid, cwd = os.getpid(), os.getcwd()
-    sys.argv[:] = [spec["name"].rpartition(":")[0]]
-    sys.path.insert(0, cwd)
     try:
-        call = _load(spec, run_folder)
-    except UnusableError as error:
-        answer(_encode({**failure(error), "refused": str(error), "last": True}))
-        return True
+        _serve(channel, has_pipes)
+    except (EOFError, ConnectionError):
+        # Nobody reads our output any more, and an exit handler must not wait on that.
+        os.dup2(null, 1)
+        os.dup2(null, 2)
+
+
+def _has_batch_pipes() -> bool:
+    """A script that stands for `python` may have closed them."""
+    try:
+        for fd in (ANSWERS_FD, OUTPUT_FD):
+            if not stat.S_ISFIFO(os.fstat(fd).st_mode):
+                return False
+            os.set_inheritable(fd, False)
+    except OSError:
+        return False
+    return True
+
+
+def _serve(channel: _Channel, has_pipes: bool) -> None:
+    """Returns if it is to end as a part of its last cell."""
+    spec, run_folder = channel.receive()
+    sys.argv[:] = [spec["name"].rpartition(":")[0]]
+    sys.path.insert(0, cwd := os.getcwd())
+    try:
+        caller = _Caller(_load(spec, run_folder), cwd, spec["fresh"])
     except BaseException as error:
         details = failure(error)
         why = details["note"] if "calls" in spec else f"cannot load {spec['name']}: {details['note']}"
-        answer(_encode({**details, "refused": why, "last": True}))
-        return True
-    answer("")
-    leaks, log, streams = _LeakCheck(), os.dup(1), (sys.stdout, sys.stderr)
-    while message := receive():
-        values, variables = message
-        if variables:
-            os.environ.update(variables)
-        began = time.monotonic()
-        details = call(values)
-        if os.getpid() != pid:  # the function has forked, and returned twice
+        details.update(refused=str(error) if isinstance(error, UnusableError) else why, last=True)
+        return channel.answer(_encode(details))
+    channel.answer("")
+    while True:
+        calls = channel.receive()
+        if isinstance(calls, int):  # about a batch that had ended already
+            continue
+        details = (
+            _run_batch(channel, caller, calls) if has_pipes and len(calls) > 1 else caller.call(calls[0])
+        )
+        channel.answer(_encode(details))
+        if "last" in details:
+            return None
+
+
+def _run_batch(channel: _Channel, caller: _Caller, calls: list[dict[str, str]]) -> Details:
+    """Returns the final call's answer. agent/sweep/call_batch.py has the rules."""
+    printed, told = select.poll(), select.poll()
+    printed.register(OUTPUT_FD, select.POLLIN)
+    told.register(channel.fd, select.POLLIN)
+    final, room, until = len(calls) - 1, _PIPE_BYTES, time.monotonic() + BATCH_SECONDS
+    for position, values in enumerate(calls):
+        details = caller.call(values)
+        is_plain = not (details["exit_code"] or "last" in details or "files" in details or printed.poll(0))
+        if position == final or not is_plain or time.monotonic() > until:
+            break
+        line = _encode(details).encode() + b"\n"
+        if (room := room - len(line)) < 0:
+            break
+        write_all(ANSWERS_FD, line)
+        if channel.has_buffered or told.poll(0):
+            channel.receive()  # STOP
+            if (final := channel.receive()) == position:
+                break
+    return details
+
+
+class _Caller:
+    """Makes one call, and puts back what the next one relies on."""
+
+    def __init__(self, function: Callable[[dict[str, str]], Details], cwd: str, is_fresh: bool) -> None:
+        self._function, self._is_fresh = function, is_fresh
+        self._cwd = os.open(cwd, os.O_RDONLY)
+        self._pid, self._log, self._streams = os.getpid(), os.dup(1), (sys.stdout, sys.stderr)
+        self._leaks = _LeakCheck()
+
+    def call(self, values: dict[str, str]) -> Details:
+        started, began = time.time(), time.monotonic()
+        details = self._function(values)
+        details["wall_s"] = int((time.monotonic() - began) * 1e6) / 1e6
+        if os.getpid() != self._pid:  # the function has forked, and returned twice
             os._exit(details["exit_code"])
-        details["wall_s"] = round(time.monotonic() - began, 6)
-        details["max_rss_mb"] = peak = round(resource.getrusage(0).ru_maxrss * _RSS_UNIT / 1e6, 1)
+        details["started"] = int(started * 1e4) / 1e4
+        details["max_rss_mb"] = peak = resource.getrusage(0).ru_maxrss * _RSS_UNIT // 10**5 / 10
         try:
-            for stream in {sys.stdout, sys.stderr, *streams}:
+            for stream in {sys.stdout, sys.stderr, *self._streams}:
                 stream.flush()
-            sys.stdout, sys.stderr = streams
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            os.chdir(cwd)
+            sys.stdout, sys.stderr = self._streams
+            os.dup2(self._log, 1)
+            os.dup2(self._log, 2)
+            os.fchdir(self._cwd)
         except Exception:  # the function has closed them
             details["last"] = True
-        if spec["fresh"] or leaks.found(peak):
+        if self._is_fresh or self._leaks.found(peak):
             details["last"] = True
-        answer(_encode(details))
-        if details.get("last"):
-            return True
-    return False
+        return details
 
 
 def _load(spec: dict[str, Any], run_folder: str) -> Callable[[dict[str, str]], Details]:

@@ -20,15 +20,10 @@ from .workers import EXIT_SECONDS, Kind, Worker, Workers
 IMPORT_SECONDS = 300
 """A cell's timeout begins after the imports. They may take this long, or as long as the timeout."""
 
-_CELLS_OWN = ("FABFLEET_CHECKPOINT",)
-"""These variables are set for each call. Any other may be read at the start, so a change needs a new worker."""
-
 
 def kind_of(config: FileSettings, setup: CellSetup) -> Kind:
-    env = setup.env
-    if not env.keys().isdisjoint(_CELLS_OWN):
-        env = {name: value for name, value in env.items() if name not in _CELLS_OWN}
-    return config["function"], fill_command(config["command"], setup.values), env
+    """Any variable may be read at the start, so another value needs another worker."""
+    return config["function"], fill_command(config["command"], setup.values), setup.env
 
 
 class FunctionAttempt(Attempt):
@@ -48,7 +43,8 @@ class FunctionAttempt(Attempt):
             if self._config["needs_out"]:
                 os.mkdir(self._path)
                 self._has_out = True
-            worker = self._workers.take(kind, allocation)
+            calling, self._workers.calling = self._workers.calling, None
+            worker = calling or self._workers.take(kind, allocation)
             worker = self._worker = worker or Worker(kind, allocation, *self._mark.split("="))
             self.pid, self.process, self._mark = worker.child.pid, worker.process, worker.mark
             self.pipes = [worker.output, worker.channel]
@@ -56,8 +52,10 @@ class FunctionAttempt(Attempt):
             if not worker.has_loaded:
                 self.due = max(self.due, self._began + IMPORT_SECONDS)
                 worker.send([kind[0], folder], self._path + ".spec")
-            own = {} if kind[2] is setup.env else {name: setup.env.get(name, "") for name in _CELLS_OWN}
-            worker.send([{**setup.values, "out": self._path}, own], self._path + ".call")
+            if not calling:
+                worker.send([{**setup.values, "out": self._path}], self._path + ".call")
+            elif worker.child.code is not None:
+                self._on_exit(worker.child)
         except OSError as error:
             self._end_family()
             self._not_started(error)
@@ -96,7 +94,7 @@ class FunctionAttempt(Attempt):
         self._has_out = answer.pop("files", False) or self._has_out
         if not worker.has_loaded and worker.kind[0] in self._workers.loaded:
             del answer["refused"]  # it has been loaded here before, so this may pass
-        self._answer = answer
+        self._answer = worker.answered = answer
         self._details.update(answer)
         # After an error a GPU's context may be of no more use.
         is_spent = is_last or (answer["exit_code"] and worker.gpus)
@@ -131,6 +129,8 @@ class FunctionAttempt(Attempt):
                     if not (data := os.read(worker.output, 2**16)):
                         break
                     self._write_log(data)
+        elif worker:
+            os.close(worker.answers)
         self._drain()
         if self._answer is not None:
             self._details.update(self._answer)

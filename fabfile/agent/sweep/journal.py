@@ -7,7 +7,6 @@ readers need no lock.
 from __future__ import annotations
 
 import heapq
-import json
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -15,6 +14,7 @@ from typing import NamedTuple, cast
 
 from ...common.errors import RefusedError
 from ...common.files import append_whole, whole_lines
+from ...common.json_lines import decode
 from ...protocol.resources import Resources
 from ...protocol.sweep.journal import (
     FORMAT,
@@ -34,6 +34,7 @@ from ...protocol.sweep.versions import POOL_VERSION
 from ...scheduling.gpu_trials import GpuTrials
 
 FILE_NAME = "journal.jsonl"
+_MOST_CLAIMED_BYTES = 2**20
 
 Head = tuple[float, int, Resources, int]
 """A queued cell: minus its cost, its offset, its size and its number."""
@@ -62,6 +63,8 @@ class Journal:
         self.queued: dict[int, int] = {}
         self.held: dict[int, tuple[int, float]] = {}
         self.running: dict[int, Started] = {}
+        self.claimed: dict[int, int] = {}
+        """By queued cell, the slot whose worker may be running it. Orders treat it as a running cell."""
         self.cancelled: set[int] = set()
         self.reruns: dict[tuple[int, bool], int] = {}
         """How often a cell was queued again, counted apart for losses (True) and failures (False)."""
@@ -94,7 +97,7 @@ class Journal:
     def catch_up(self) -> None:
         for line in whole_lines(self.fd, self.end):
             try:
-                event = json.loads(line)
+                event = decode(line)
             except ValueError:  # a power cut left this line
                 event = None
             if event and isinstance(event, list):
@@ -115,7 +118,7 @@ class Journal:
 
     def cell_at(self, offset: int) -> QueuedCell:
         line, whole, _ = os.pread(self.fd, 1024, offset).partition(b"\n")
-        event = json.loads(line if whole else next(whole_lines(self.fd, offset)))
+        event = decode(line if whole else next(whole_lines(self.fd, offset)))
         return read_queued_cell((event[2] if event[0] == "since" else event)[1:])
 
     def file_settings(self, queued: QueuedCell) -> FileSettings:
@@ -130,14 +133,36 @@ class Journal:
         """
         heads = []
         for (shape, _), heap in self._heaps.items():
-            while heap and self.queued.get(heap[0][2]) != heap[0][1]:
+            while heap and (self.queued.get(heap[0][2]) != heap[0][1] or heap[0][2] in self.claimed):
                 heapq.heappop(heap)
             if heap:
                 heads.append((heap[0][0], heap[0][1], shape, heap[0][2]))
         return sorted(heads, key=lambda head: (head[0], -head[2].memory, head[1]))
 
+    def claim(self, slot: int, like: QueuedCell, most: int) -> list[QueuedCell]:
+        """Claims the next cells of that size, for as long as they are of that round and file."""
+        cells: dict[int, QueuedCell] = {}
+        heap, taken, size = self._heaps[like.resources, ()], [], 0
+        while heap and len(cells) < most and size < _MOST_CLAIMED_BYTES:
+            _, offset, cell = heap[0]
+            if self.queued.get(cell) == offset and cell not in self.claimed:
+                queued = self.cell_at(offset)
+                if queued.round != like.round or queued.config != like.config:
+                    break
+                cells[cell] = queued
+                size += sum(map(len, queued.values.values()))
+            taken.append(heapq.heappop(heap))
+        try:
+            self.append([("claim", slot, list(cells))])
+        except OSError:
+            for item in taken:
+                heapq.heappush(heap, item)
+            raise
+        return list(cells.values())
+
     def lose_running(self, why: str) -> None:
         """Records the attempts of a pool that has died."""
+        self.append([("claim", slot, []) for slot in set(self.claimed.values())])
         self.append([("end", self.record(cell, "lost", {"note": why})) for cell in self.running])
 
     def record(self, cell: int, status: Status, details: AttemptDetails) -> AttemptRecord:
@@ -185,20 +210,26 @@ class Journal:
         cells: Iterable[int] = ()
         if event[0] == "add":
             cells = [event[1]]
-            self._forget(event[1])
-            self._queue(read_queued_cell(event[1:]), self.end)
+            if event[1] not in self.claimed:
+                self._forget(event[1])
+                self._queue(read_queued_cell(event[1:]), self.end)
         elif event[0] == "start":
             if event[1] in self.queued:
                 cells = [event[1]]
+                self.claimed.pop(event[1], None)
                 self.running[event[1]] = Started(self.queued.pop(event[1]), *event[2:5])
         elif event[0] == "end":
             cells = [event[1]["cell"]]
             self._ended(event[1])
         elif event[0] == "hold":
             cells = event[1]
+            free = [cell for cell in cells if cell not in self.claimed]
             self.held.update(
-                {cell: (self.queued.pop(cell), event[2]) for cell in cells if cell in self.queued}
+                {cell: (self.queued.pop(cell), event[2]) for cell in free if cell in self.queued}
             )
+        elif event[0] == "claim":
+            cells = self._unclaim(event[1])
+            self.claimed.update({cell: event[1] for cell in event[2] if cell in self.queued})
         elif event[0] == "release":
             cells = event[1]
             for offset in [self.held.pop(cell)[0] for cell in cells if cell in self.held]:
@@ -232,13 +263,26 @@ class Journal:
         heap = self._heaps.setdefault((queued.resources, self.failed_on.get(queued.cell, ())), [])
         heapq.heappush(heap, (-queued.cost, offset, queued.cell))
 
+    def _unclaim(self, slot: int) -> list[int]:
+        cells = [cell for cell, at in self.claimed.items() if at == slot]
+        for cell in cells:
+            del self.claimed[cell]
+            if cell in self.cancelled:
+                self.cancelled.remove(cell)
+                self._forget(cell)
+            else:
+                self._queue(self.cell_at(self.queued[cell]), self.queued[cell])
+        return cells
+
     def _cancel(self, cells: Iterable[int]) -> None:
         for cell in cells:
-            if cell in self.running:
+            if cell in self.running or cell in self.claimed:
                 self.cancelled.add(cell)
             self._forget(cell)
 
     def _forget(self, cell: int) -> None:
+        if cell in self.claimed:
+            return
         self.queued.pop(cell, None)
         self.held.pop(cell, None)
         if self.failed_on.pop(cell, None):
@@ -250,6 +294,8 @@ class Journal:
     def _ended(self, record: AttemptRecord) -> None:
         cell = record["cell"]
         started = self.running.pop(cell, None)
+        if self.claimed.pop(cell, None) is not None:
+            del self.queued[cell]
         if "refused" in record:
             self.refusals.setdefault(record["round"], record["refused"])
         runs_again = record["again"] and cell not in self.cancelled

@@ -29,6 +29,7 @@ from .memory_watch import MemoryWatch
 from .passed import accept_values
 
 if TYPE_CHECKING:
+    from .call_batch import CallBatch
     from .workers import Workers
 
 RESERVE_FILE = "ballast"
@@ -75,6 +76,8 @@ class Pool:
         self._freed: list[tuple[_Lease, Holding]] = []
         """Those of the cells that have ended well since the last turn."""
         self._workers: Workers | None = None
+        self._batches: dict[int, tuple[CallBatch, _Lease]] = {}
+        """By their workers' channels."""
         self._memory = MemoryWatch()
         self._stopping = self._disk_full = False
         self._lacking: list[str] = []
@@ -181,10 +184,13 @@ class Pool:
                 if self._setups.lacks(queued) or not self._clear_gpus(queued, lease.allocation):
                     return False
                 try:
-                    journal.append([*self._unrecorded, new_start(queued.cell, lease.allocation.slots[0])])
+                    if self._workers and self._begin_batch(queued, lease, holding):
+                        del self._unrecorded[0]
+                        continue
+                    journal.append([self._unrecorded[0], new_start(queued.cell, lease.allocation.slots[0])])
                 except OSError:
                     return False
-                self._unrecorded = []
+                del self._unrecorded[0]
                 self._start(queued, lease)
                 has_changed = has_changed or self._held[queued.cell] != holding
             if has_changed:
@@ -192,8 +198,30 @@ class Pool:
                     entry.update(held=self._holdings(idle=True))
         return True
 
+    def _begin_batch(self, queued: QueuedCell, lease: _Lease, holding: Holding) -> bool:
+        from .call_batch import begin_batch
+
+        ended = self._unrecorded[0]
+        assert self._workers and ended[0] == "end"
+        if batch := begin_batch(self._journal, self._workers, lease.allocation, holding, ended[1], queued):
+            self._batches[batch.worker.channel] = batch, lease
+            self._poller.register(batch.worker.channel, select.POLLIN)
+        return bool(batch)
+
+    def _end_batches(self) -> None:
+        for fd, (batch, lease) in list(self._batches.items()):
+            if self._workers and (batch.due <= time.monotonic() or self._stopping):
+                with contextlib.suppress(KeyError):
+                    self._poller.unregister(fd)
+                final, self._workers.calling = batch.end(), batch.worker
+                del self._batches[fd]
+                self._start(final, lease)
+
     def _holdings(self, *, idle: bool) -> list[Holding]:
-        return [*self._held.values(), *(self._workers.holdings(idle=idle) if self._workers else ())]
+        if not self._workers:
+            return list(self._held.values())
+        batches = (batch.holding for batch, _ in self._batches.values())
+        return [*self._held.values(), *batches, *self._workers.holdings(idle=idle)]
 
     def _turn(self, entry: Reservation) -> bool:
         """Records what has ended and starts what may start. Says whether to go on."""
@@ -208,6 +236,7 @@ class Pool:
         try:
             append_using_reserve(journal, self._unrecorded + releases)
             self._unrecorded = []
+            self._end_batches()
             while not self._stopping and not self._disk_full and self._start_next(others):
                 pass
         except OSError:
@@ -217,11 +246,11 @@ class Pool:
                 attempt.abort("stopped")
         halted = self._stopping or self._disk_full or journal.is_refused or bool(self._lacking)
         if self._workers:
-            free_slots = journal.latest_round["slots"] - len(self._attempts)
+            free_slots = journal.latest_round["slots"] - len(self._attempts) - len(self._batches)
             self._workers.tidy(free_slots, others_wait=any(other.get("wish") for other in others))
         self._admission.publish(entry, self._holdings(idle=True), others, halted=halted)
         # Results that could not be written are worth waiting for, unless we are told to stop.
-        must_stay = bool(self._attempts) or (bool(self._unrecorded) and not self._stopping)
+        must_stay = bool(self._attempts) or (bool(self._unrecorded or self._batches) and not self._stopping)
         if must_stay or (not halted and self._expects_cells()):
             return True
         return bool(self._workers and self._workers.retire_all())
@@ -298,7 +327,7 @@ class Pool:
         """Copies output until a cell ends, somebody wakes us, or the time has passed."""
         give_up = time.monotonic() + seconds
         if self._workers:
-            give_up = min(give_up, self._workers.due)
+            give_up = min(give_up, self._workers.due, *(batch.due for batch, _ in self._batches.values()))
         woken = False
         while not woken and time.monotonic() < give_up:
             due = min([give_up, self._memory.due, *(attempt.due for attempt in self._attempts.values())])
@@ -308,6 +337,9 @@ class Pool:
                     woken = True
                 elif fd == self._parent_pipe:
                     self._read_parent(fd)
+                    woken = True
+                elif fd in self._batches:
+                    self._batches[fd][0].due = 0
                     woken = True
                 elif not self._pipes[fd].read(fd):
                     self._forget_pipe(fd)

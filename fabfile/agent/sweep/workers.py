@@ -10,7 +10,7 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ...common import children, processes
@@ -43,6 +43,10 @@ class Worker:
         self.gpus = allocation.gpus
         self.mark = f"{mark}={attempt}"
         self.has_loaded = False
+        self.last_batch = 0
+        """How many calls its last batch ran."""
+        self.answered: Collection[str] = ()
+        """The keys of its last answer."""
         self.on_exit: Callable[[children.Child], None] = lambda _: None
         self.due = math.inf
         self._ending: processes.Ending | None = None
@@ -50,6 +54,7 @@ class Worker:
         with ours, theirs:
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _LONGEST_MESSAGE)
             self.output, writing = os.pipe()
+            self.answers, answering = os.pipe()
             try:
                 self.child = children.spawn(
                     [*argv, _PROGRAM],
@@ -58,15 +63,19 @@ class Worker:
                     writing,
                     writing,
                     stdin=theirs.fileno(),
+                    more=(answering, self.output),
                     on_exit=lambda child: self.on_exit(child),
                 )
             except OSError:
                 os.close(self.output)
+                os.close(self.answers)
                 raise
             finally:
                 os.close(writing)
+                os.close(answering)
             self.channel = ours.detach()
         os.set_blocking(self.output, False)
+        os.set_blocking(self.answers, False)
         self.process = processes.identify(self.child.pid)
 
     def send(self, message: Any, spare_path: str) -> None:
@@ -78,7 +87,7 @@ class Worker:
             os.write(self.channel, line + b"\n")
 
     def retire(self) -> None:
-        for fd in (self.channel, self.output):
+        for fd in (self.channel, self.output, self.answers):
             os.close(fd)
         self.due = time.monotonic() + EXIT_SECONDS
 
@@ -96,6 +105,8 @@ class Workers:
         self.mark = mark
         self.loaded: list[FunctionSpec] = []
         """The functions that a worker has loaded here."""
+        self.calling: Worker | None = None
+        """The next attempt takes this one, which has its call already."""
         self._idle: list[Worker] = []
         self._retiring: list[Worker] = []
 
@@ -117,6 +128,14 @@ class Workers:
             self._idle.remove(worker)
             worker.allocation = allocation
         return worker
+
+    def take_from(self, allocation: Allocation) -> Worker | None:
+        """The one whose cell has just ended there."""
+        for worker in self._idle:
+            if worker.allocation is allocation and worker.child.code is None:
+                self._idle.remove(worker)
+                return worker
+        return None
 
     def keep(self, worker: Worker) -> None:
         worker.on_exit = lambda _: None

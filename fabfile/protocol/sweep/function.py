@@ -16,6 +16,13 @@ LINGER = "linger"
 LINGER_SECONDS = 5
 """A pool with nothing to do keeps its workers for this long after that file, beside its journal, was written."""
 
+BATCH_SECONDS = 0.03
+"""A worker that was given several calls at once begins none after this time."""
+STOP = -1
+"""The message that ends such a batch. The next one is the position of its final call."""
+ANSWERS_FD, OUTPUT_FD = 3, 4
+"""In a worker: where a batch's answers go, and the reading end of its own output."""
+
 
 class _OptionalFunctionSpec(TypedDict, total=False):
     calls: dict[str, Any]

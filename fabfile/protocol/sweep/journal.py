@@ -10,12 +10,12 @@ A pool outlives an upgrade, so today's agent and an older pool may share a journ
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict, Union, cast
 
 from ...common.command import CommandSpec
+from ...common.json_lines import encoder
 from ..resources import NodeSize, Resources
 from .function import FunctionSpec
 
@@ -24,7 +24,7 @@ FORMAT = 1
 MOST_LOSSES = 3
 """How often a cell may be lost with its pool or its disk before it counts as the cause."""
 
-encode = json.JSONEncoder(separators=(",", ":")).encode
+encode = encoder(separators=(",", ":"))
 
 Cursor = list[int]
 """An offset in a journal, and a checksum of the bytes before it."""
@@ -196,6 +196,8 @@ Drop = tuple[Literal["drop"], list[int]]
 """These cells are removed, unless they have started."""
 Cancel = tuple[Literal["cancel"], list[int]]
 """These cells are removed, and ended if they have started."""
+Claim = tuple[Literal["claim"], int, list[int]]
+"""The worker in this slot has been given these cells, in place of those it had. They may end without a start."""
 Start = tuple[Literal["start"], int, str, float, int]
 """The cell, the attempt's id, the time and the slot."""
 End = tuple[Literal["end"], AttemptRecord]
@@ -207,4 +209,4 @@ Drain = tuple[Literal["drop"], list[int], int]
 Since = tuple[Literal["since"], int, Union[Round, Add]]
 """An event that only pools of at least the given version obey."""
 
-Event = Union[Format, Round, Add, Hold, Release, Drop, Cancel, Start, End, Stop, Drain, Since]
+Event = Union[Format, Round, Add, Hold, Release, Drop, Cancel, Claim, Start, End, Stop, Drain, Since]
