@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from ..config.value import Value
 from ..deploy.sync import Sync
@@ -18,13 +20,15 @@ from ..sweep.rerun_findings import ChangedData, Difference
 from ..sweep.store import Store
 from .base import Scope
 from .options import Options
-from .rounds import Begun, _choose_engine, start
-from .run import Run
+from .rounds import Begun, Outcome, _choose_engine, start
+
+_Run = TypeVar("_Run")
+"""It stands for `Run`, whose module imports this one."""
 
 
 @dataclass
-class Rerun:
-    run: Run
+class Rerun(Generic[_Run]):
+    run: _Run
     """The new run, with its own rows, files and logs."""
     cells: list[str]
     changed_data: list[ChangedData]
@@ -37,7 +41,14 @@ class Rerun:
         return not self.differences
 
 
-def rerun(scope: Scope, folder: RunFolder, options: Options, progress: bool | None) -> Rerun:
+def rerun(
+    scope: Scope,
+    folder: RunFolder,
+    options: Options,
+    progress: bool | None,
+    open_run: Callable[[RunFolder, Outcome | None], _Run],
+) -> Rerun[_Run]:
+    """`open_run` raises if the outcome is an interruption."""
     if folder.info.get("executor"):
         raise InputError(f"{folder.name} is an executor's run, whose calls only its program can make again")
     original, inventory = Store(folder), scope.inventory
@@ -53,7 +64,7 @@ def rerun(scope: Scope, folder: RunFolder, options: Options, progress: bool | No
     rounds = steps.old_rounds(original, steps.choose_rows(original, options), engine_like)
     sync = Sync(inventory, scope.say, say_left_out=False)
     run = steps.create_run(inventory.project, folder, rounds[0].engine)
-    answer = Rerun(Run(scope, run), [cell.name for old in rounds for cell in old.cells], [], [], [], {})
+    answer = Rerun(open_run(run, None), [cell.name for old in rounds for cell in old.cells], [], [], [], {})
     changed: set[ChangedData] = set()
     with contextlib.ExitStack() as lock:
         lock.enter_context(run.controlled(5))
@@ -62,11 +73,14 @@ def rerun(scope: Scope, folder: RunFolder, options: Options, progress: bool | No
             steps.begin(store, original, old)
             outcome = start(Begun(scope, store, old.engine, sync, lock), wait=True, progress=progress)
             assert outcome
-            answer.run._after(outcome)
+            answer.run = open_run(run, outcome)
             answer.node_errors |= outcome.status.node_errors
-            changed |= (own := findings.changed_data(original, store, old))
+            changed |= findings.changed_data(original, store, old)
             answer.differences += findings.differences(original, store, old, comparison)
-            answer.notes += findings.notes(original, old, inventory, sync, {each.path for each in own})
+            if any(own in store.records.verdicts for own in store.header["only"]):
+                answer.notes += findings.notes(
+                    original, old, inventory, sync, {each.path for each in changed}
+                )
     answer.differences += [Difference(None, *each) for each in comparison.outputs(folder.path, run.path)]
     answer.changed_data = sorted(changed, key=lambda each: (each.path, each.node, str(each)))
     return answer

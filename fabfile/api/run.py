@@ -236,13 +236,14 @@ class Run:
         scheduler: str | None = None,
         login: str | None = None,
         progress: bool | None = None,
-    ) -> Rerun:
+    ) -> Rerun[Run]:
         """Runs rows again in a new run, with their own code, environment and seed, and compares them."""
         from .rerun import rerun
 
         options = Options("rerun", cell=cell, sample=sample, all=all, tolerance=tolerance, ignore=ignore)
         options.update(Options("rerun", engine=engine, scheduler=scheduler, login=login))
-        return rerun(self._scope, self._require("rerun", "sweep"), options, progress)
+        scope, folder = self._scope, self._require("rerun", "sweep")
+        return rerun(scope, folder, options, progress, lambda new, outcome: Run(scope, new)._after(outcome))
 
     @public
     def collect(self, cell: str | None = None) -> RunStatus:

@@ -68,10 +68,8 @@ class Comparison:
             if self._is_ignored(name):
                 continue
             if old.get(name) != new.get(name):
-                yield (
-                    f"the file {name}",
-                    *(f"a {each[name]}" if name in each else MISSING for each in (old, new)),
-                )
+                before, after = (f"a {each[name]}" if name in each else MISSING for each in (old, new))
+                yield f"the file {name}", before, after
             elif old[name] == "link":
                 if (before := os.readlink(was / name)) != (after := os.readlink(now / name)):
                     yield f"the link {name}", before, after

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.files import list_folder
 from ..deploy.frozen import hashes_of
 from ..deploy.snapshots import some_paths
 from ..deploy.sync import Sync
@@ -83,7 +84,11 @@ def differences(original: Store, again: Store, old: OldRound, comparison: Compar
         settings = header["recipes"][header["configs"][again.cells[own].config]]
         without = {LOG_NAME, settings.get("result_file", "") if was["result"] is not None else ""}
         folders = original.cell_folder(number), again.cell_folder(own)
-        yield from comparison.folders(*folders, settings.get("collect"), without)
+        has_files = set(list_folder(str(folders[0]))) - {LOG_NAME} or header["outputs"]
+        if was["status"] == "ok" and was["result"] is None and not has_files:
+            yield from comparison.folders(*folders, None, set())  # the log is all that it has made
+        else:
+            yield from comparison.folders(*folders, settings.get("collect"), without)
 
     for number, own, was in zip(old.numbers, owns, rows(original, old.numbers), strict=True):
         for mismatch in itertools.islice(mismatches(number, own, was), _MOST_FOR_A_CELL):
@@ -100,6 +105,8 @@ def notes(
             f"project.setup, or a file that it reads, has changed since round {header['round']}, and the rerun "
             "used today's. Only project.environment is built again as it was."
         )
+    if "lock" in header and old.engine.settings.get("scheduler"):
+        yield f"The workers behind --scheduler used their own environment, and not that of round {header['round']}."
     large = original.code_of(header).large
     today = hashes_of(inventory, sync.tree, large.keys() & sync.tree.files)
     if paths := {path for path, hash in large.items() if today.get(path) != hash} - changed:

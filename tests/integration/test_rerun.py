@@ -5,12 +5,15 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from fabfile import Cluster, InputError
 from fabfile.common.large_files import MOST_FOR_A_FILE
+from support.dask import DaskCluster
 from support.fleet import Fleet
+from support.packages import without_own_indexes, write_wheel
 from support.sweeps import run_info
 
 LARGE = MOST_FOR_A_FILE + 1
@@ -193,6 +196,52 @@ def test_a_file_with_another_command_is_not_taken_for_a_renamed_one(inside):
     with pytest.raises(InputError, match="did not keep the code of round 2"):
         run.rerun(all=True)
     assert len(Cluster().runs()) == 1
+
+
+def test_a_cell_that_only_prints_is_compared_by_its_log(inside):
+    inside.add_local("a")
+    run = Cluster().scatter({"command": "echo process $$"}, wait=True)
+    assert [each.what for each in run.rerun(all=True).differences] == ["line 1 of the file fabfleet.log"]
+
+
+def test_a_function_runs_again_in_the_environment_that_it_had(fleet):
+    index = fleet.folder / "index"
+    write_wheel(index, "tiny", "1.0")
+    fleet.env = without_own_indexes(fleet.env) | {"PIP_INDEX_URL": index.as_uri(), "UV_OFFLINE": "1"}
+    fleet.add_local("a", python=sys.executable)
+    fleet.configure(project={"environment": "requirements.txt"})
+    fleet.write("requirements.txt", "tiny")
+    fleet.write("sim.py", "import tiny\ndef run(i, seed): return [tiny.VERSION, seed]")
+    fleet.write("s.yaml", {"function": "sim.py:run", "grid": {"i": [0]}, "seed": 7})
+    fleet.run("scatter", "--configs", "s.yaml", "--run", "r")
+    (row,) = fleet.rows()
+    assert row["result"] == ["1.0", row["seed"]] and row["environment"]
+
+    write_wheel(index, "tiny", "2.0")
+    fleet.write("requirements.txt", "no such package!")
+    fleet.write("sim.py", "def run(): pass")
+    shutil.rmtree(fleet.home / ".fabfleet/environments")
+    fleet.run("clean", "rerun", "--all")
+    (again,) = fleet.rows("r-rerun")
+    assert all(again[key] == row[key] for key in ("result", "seed", "code", "environment"))
+
+
+def test_a_row_of_slurm_runs_again_there_and_on_dask(lan, start_slurm):
+    start_slurm("n1")
+    lan.write("large", b"1" * LARGE)
+    lan.write("small", "2")
+    lan.write("s.yaml", {"command": "head -c1 large; cat small", "slurm": {"time": "5m"}})
+    lan.run("scatter", "--configs", "s.yaml", "--engine", "slurm", "--run", "r")
+    lan.write("small", "3")
+    lan.run("rerun", "--all")
+    assert run_info(lan, "r-rerun")["engine"] == run_info(lan, "r")["engine"]
+    assert large_bytes(lan.folder) == 2  # the project's, and the node's
+    cluster = DaskCluster(lan, ["w1"])
+    try:
+        lan.run("rerun", "--all", "--scheduler", cluster.address)
+    finally:
+        cluster.stop()
+    assert [row["result"] for row in lan.rows("r-rerun-2")] == [12]
 
 
 def test_resume_on_a_running_sweep_gives_waiting_cells_the_new_code_and_marks_the_rest(inside, trace):
