@@ -113,6 +113,19 @@ class Node:
         self.journal.close()
 
 
+def test_cells_of_an_earlier_round_are_held_again_after_a_long_setup(tmp_path):
+    node = Node("a", str(tmp_path), 1)
+    node.journal.catch_up()
+    node.journal.append([("add", *QueuedCell(0, 1, 1.0, 1, 0, 0, {}))])
+    node.log_out()
+    node.call(Attach(folder="run", round=2, cursor=None, outputs={}))
+    assert node.cells() == set(node.journal.held) == {0}
+    node.journal.append([("release", [0])])  # as the pool does when the hold lapses
+    node.call(BeginRound(settings=node.journal.rounds[1] | {"round": 2}))
+    assert node.cells() == set(node.journal.held) == {0}
+    node.close()
+
+
 class World:
     def __init__(self, folder, costs, slots):
         self.cells = [Cell("f", n, {}, 0, str(n), cost, Needs()) for n, cost in enumerate(costs)]

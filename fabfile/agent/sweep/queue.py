@@ -228,11 +228,15 @@ def attach(session: Session, folder: str, round: int, cursor: Cursor | None, out
     journal, queue.lease = queue.journal, lease
     with queue.reservations.locked(), contextlib.suppress(OSError):
         queue.refresh()
-        if min(journal.rounds, default=round) < round:
-            stale = [cell for cell, at in journal.queued.items() if journal.cell_at(at).round < round]
-            journal.append([("hold", stale, time.time() + HOLD_SECONDS)] if stale else [])
+        _hold_earlier_rounds(journal, round)
     queue.require_responsive_pools()
     return round in journal.rounds
+
+
+def _hold_earlier_rounds(journal: Journal, round: int) -> None:
+    if min(journal.rounds, default=round) < round:
+        stale = [cell for cell, at in journal.queued.items() if journal.cell_at(at).round < round]
+        journal.append([("hold", stale, time.time() + HOLD_SECONDS)] if stale else [])
 
 
 @handles(BeginRound)
@@ -244,6 +248,7 @@ def begin_round(session: Session, settings: RoundRequest) -> None:
     needed = pool_version_needed(whole)
     with queue.reservations.locked():
         queue.refresh()
+        _hold_earlier_rounds(journal, whole["round"])  # the first hold lapses during a long sync or setup
         # The successor comes first, so that no crash leaves cells that no pool will start.
         if queue.has_pool_below(needed) and not queue.has_pool_from(needed):
             queue.start_pool()
