@@ -34,7 +34,8 @@ def rerun_text(
             "For rounding, use --tolerance, and for times and dates, --ignore."
         )
     agreeing = cells - len(by_cell.keys() - {None})
-    verdict = f"{agreeing:,} of {plural(cells, 'row')} agree{'s' * (cells == 1)}"
+    of_one = "The row agrees" if agreeing else "The row differs"
+    verdict = of_one if cells == 1 else f"{agreeing:,} of {cells:,} rows agree"
     last = f"{verdict}{', but the outputs differ' * (None in by_cell)}. The new rows: {folder}"
     return printable("\n\n".join([*blocks, last]))
 

@@ -107,7 +107,9 @@ def test_finished_failed_and_half_done_sweeps_open_whole_and_resume(lan, engine,
         after = results(lan, name)
         assert not differences(before[name], after)
         assert [each["engine"]["name"] for each in after["rounds"].values()] == [engine[1]] * 2
-        assert seeds(lan, name) == SEEDS
+        assert seeds(lan, name) == [row["seed"] for row in lan.rows(name)] == SEEDS
+        codes = [after["rounds"][row["round"] - 1]["fingerprint"] for row in lan.rows(name)]
+        assert [row["code"] for row in lan.rows(name)] == codes
     kept = [path.read_text() for path in lan.root.glob("results/failed/attempts/c2/**/fabfleet.log")]
     assert kept == ["log of 2\n"]
 
