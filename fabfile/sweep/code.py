@@ -118,6 +118,10 @@ class CodeSupply:
             write_node_data(store, data)
         if not is_of_use:
             raise NodeError(f"it lacks {some_paths(missing)}, which the sweep lists under inputs.")
+        before = {} if "rerun_of" in store.run.info else read_node_data(store, store.round - 1)
+        was = before.get(source, NodeData()).get("inputs", {})
+        if changed := [path for path, hash in found.items() if hash and was.get(path) not in (None, hash)]:
+            self._say(f"Warning: on {source}, {some_paths(changed)} changed after the previous round began.")
         if missing:
             self._say(f"Warning: {source} lacks {some_paths(missing)}, which some cells list under inputs.")
         elif others and found not in others.values():

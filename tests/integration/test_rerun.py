@@ -111,6 +111,9 @@ def test_changed_data_is_named_before_what_differs(fleet):
     done = fleet.run("rerun", "--all", "--nodes", "b", expect=1)
     assert "b: it lacks own" in done.stderr and "own/x.txt on b is missing" in done.stdout
 
+    fleet.write("s.yaml", {"command": work, "inputs": ["own"], "params": {"i": 1}})
+    assert "on a, own/x.txt changed after the previous round" in fleet.run("resume", "--nodes", "a").stderr
+
 
 def test_large_data_is_stored_once_and_a_cell_that_overwrites_it_harms_no_other_run(inside, trace):
     fleet = inside
