@@ -3,7 +3,19 @@ import sys
 
 from tabulate import tabulate
 
-from . import balance, dashboard, functions, gangs, logins, memory, packing, peers, throughput, transfer
+from . import (
+    balance,
+    dashboard,
+    functions,
+    gangs,
+    logins,
+    memory,
+    packing,
+    peers,
+    storage,
+    throughput,
+    transfer,
+)
 from .measure import Scoreboard
 
 BENCHMARKS = {
@@ -24,6 +36,7 @@ BENCHMARKS = {
     "status": logins.status,
     "sync": transfer.sync,
     "collect": transfer.collect,
+    "storage": storage.included_data,
     "bench": gangs.repeat_overhead,
     "dashboard": dashboard.large_run,
 }
