@@ -17,6 +17,8 @@ from ..gang.failure import Failure
 from ..gang.gang import OnLine
 from ..gang.ports import free_port
 from ..gang.process import Process
+from ..gang.reserve import GangReservation
+from ..protocol.gang.reserve import Reserved
 from ..inventory.inventory import Inventory
 from ..inventory.names import fold_names
 from ..inventory.node import Node
@@ -98,6 +100,7 @@ class BenchRunner:
         self.out = rows.out_of(self.run)
         self.csv: Path | None = None
         self._resume = "resume" in options
+        self._wait = "wait" in options
         self.rows: list[rows.Row] = []
         """The good repeats of the chosen designs, with those that --resume found."""
         self.failed: list[rows.Row] = []
@@ -167,6 +170,10 @@ class BenchRunner:
         try:
             placement = self._stop.wait_for(lambda: self._place(design, refused))
             check_commands(self._benchmark, design, [alias for alias, _ in placement.assignment])
+            workers = dict(placement.assignment)
+            reservation = GangReservation(self._sessions, workers, self._say, slots={placement.coordinator: 1} | workers)
+            if self._wait:
+                self._stop.wait_for(lambda: reservation.take(wait=True))
         except (NodeError, InputError) as error:
             self._say(f"{design} is skipped: {error}")
             self.skipped.append({"design_index": design.index, "repeats": len(repeats), "reason": str(error)})
@@ -175,7 +182,8 @@ class BenchRunner:
             self._stop.check()
             log.debug("%s: coordinating repeat %s of %s", placement.coordinator, str(repeat), str(design))
             self._note_counts(running=1)
-            self._record(design, repeat, placement, self._attempt(design, repeat, placement))
+            self._record(design, repeat, placement, self._attempt(design, repeat, placement, reservation))
+        reservation.drop()
 
     def _place(self, design: Design, refused: dict[str, str]) -> Placement:
         nodes, coordinator = self._nodes[design.index], self._coordinator.alias
@@ -200,9 +208,9 @@ class BenchRunner:
             self._addresses[tuple(aliases)] = address.ip
         return self._addresses[tuple(aliases)]
 
-    def _attempt(self, design: Design, repeat: int, placement: Placement) -> Measured | Failure:
-        self._warn_if_busy(placement.aliases)
+    def _attempt(self, design: Design, repeat: int, placement: Placement, reservation: GangReservation) -> Measured | Failure:
         try:
+            self._warn_if_busy(reservation.take())
             port = self._own_ports[design.index] or free_port(
                 self._sessions, placement.coordinator, self._next_port
             )
@@ -223,14 +231,11 @@ class BenchRunner:
                 self._sessions, self._benchmark, design, repeat, placement, port, on_line, self._stop
             )
 
-    def _warn_if_busy(self, aliases: list[str]) -> None:
-        """Asking also finds a login that has died meanwhile, so that the repeat gets a new one."""
-        live = [alias for alias in aliases if alias in self._sessions.agents]
-        slots = successes(dict(in_parallel(live, lambda alias: self._sessions.call(alias, CountBusySlots()))))
-        busy = {alias for alias, count in slots.items() if count}
+    def _warn_if_busy(self, nodes: dict[str, Reserved]) -> None:
+        busy = {alias for alias, each in nodes.items() if each["others_busy"]}
         if busy - self._busy:
             self._say(f"warning: {fold_names(sorted(busy))}: busy with a sweep, which spoils timings")
-        self._busy = self._busy.difference(aliases) | busy
+        self._busy = self._busy.difference(nodes) | busy
 
     def _record(self, design: Design, repeat: int, placement: Placement, outcome: Measured | Failure) -> None:
         facts = {"design_index": design.index, "repeat": repeat, "label": design.label}

@@ -14,6 +14,7 @@ from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.process import Process
 from ..gang.recorded import STARTUP_SECONDS, GangRun, check_new_run
+from ..gang.reserve import GangReservation
 from ..inventory.inventory import Project
 from ..transport.logout import warn_about_logout
 from ..transport.sessions import SessionPool
@@ -32,7 +33,7 @@ class Launched:
 def launch_workers(
     sessions: SessionPool, project: Project, command: Command, options: Section, say: Say, on_line: OnLine
 ) -> Launched:
-    """`options` holds count, per-node, connect, run, attach and timeout."""
+    """`options` holds count, per-node, connect, run, attach, timeout, reserve and wait."""
     attach = "attach" in options
     connect = options.read("connect", _host_and_port, "")
     timeout = options.optional("timeout", Value.seconds)
@@ -48,6 +49,8 @@ def launch_workers(
     sessions.require(aliases)
     if not attach:
         warn_about_logout(sessions, say, aliases)
+    if "reserve" in options or "wait" in options:
+        GangReservation(sessions, dict(assignment), say).take("wait" in options)
     workers = _workers(node_of_each(assignment), command, connect)
     run = GangRun.create(project, options.get("run"), "workers", [sessions.nodes[alias] for alias in aliases])
     shown = on_line if attach else None

@@ -20,6 +20,7 @@ from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.deploy.environment import HasEnvironment
+from ..protocol.deploy.mirror import InUse
 from ..protocol.deploy.mirror import BeginSync, CompareFiles, FinishSync, HasWorkdir, LinkWorkdir, UnpackFiles
 from ..protocol.deploy.setup import RunSetup
 from ..protocol.facts import HasProgram
@@ -145,7 +146,7 @@ class Sync:
         if agent.call(BeginSync(digest=tree.digest, source=folder_identity(str(tree.root)))):
             log.debug("%s: the project is up to date", agent.node.alias)
             return SyncReport()
-        needs = agent.call(CompareFiles(wanted=tree.entries))
+        needs = agent.stream(CompareFiles(wanted=tree.entries), functools.partial(self._warn, agent.node.alias))
         paths = needs["whole"] + needs["delta"]
         log.debug("%s: sending %d files, removed %d", agent.node.alias, len(paths), len(needs["removed"]))
         by_rsync = needs["delta"] if needs["delta"] and self._rsync(agent, needs["delta"]) else []
@@ -153,6 +154,14 @@ class Sync:
             agent.call(UnpackFiles(), send=self._archive(tuple(by_tar)))
         agent.call(FinishSync(digest=tree.digest))
         return SyncReport(len(paths), sum(map(tree.size_of, paths)), len(needs["removed"]), len(by_rsync))
+
+    def _warn(self, alias: str, in_use: InUse) -> None:
+        paths = in_use["paths"]
+        more = f" and {len(paths) - _MENTIONED:,} more" if len(paths) > _MENTIONED else ""
+        self._say(
+            f"warning: {alias}: changing {', '.join(paths[:_MENTIONED])}{more} under {' and '.join(in_use['launches'])}, "
+            "which is running and may read the new files. launch --snapshot prevents that."
+        )
 
     def _archive(self, paths: tuple[str, ...]) -> Iterable[bytes]:
         """Nodes that need the same files share one archive."""

@@ -15,6 +15,8 @@ from ..gang.addresses import Address, describe_unreached, find_addresses, tested
 from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.ports import free_port
+from ..gang.reserve import GangReservation
+from .snapshot import place_snapshot
 from ..gang.process import Process
 from ..gang.recorded import STARTUP_SECONDS, GangRun
 from ..inventory.inventory import Inventory
@@ -72,6 +74,7 @@ class Job:
         if settings.detach:
             self._check_link()
         self._max_restarts = settings.max_restarts
+        self._code: dict[str, str] = {}
         self._folders: dict[str, dict[str, str]] = {}
         self.run: GangRun | None = None
         self.restarts = 0
@@ -109,6 +112,7 @@ class Job:
         sessions = self._sessions
         if self._settings.detach:
             warn_about_logout(sessions, self._say)
+        self._reservation = self._reserve(self.run.folder.name if self.run else name and name.text())
         if not self.run and (name or self._settings.needs_run):
             self.run = GangRun.create(inventory.project, name, "launch", sessions.nodes.values())
         if not self.run:
@@ -121,6 +125,8 @@ class Job:
             for alias, agent in sessions.agents.items():
                 top = gang_folder(agent.workdir, folder.id, alias)
                 self._folders[alias] = {each: f"{top}/{each}" for each in (OUT, CHECKPOINT)}
+            if self._settings.snapshot:
+                self._code = place_snapshot(sessions, inventory, sync, folder, self._say)
             failure = self._attempts()
             folder.update(failure=failure and failure.as_json())
         if not self.run.is_released:
@@ -130,29 +136,41 @@ class Job:
                 self._say(f"warning: {alias}: {reason}. To try again: collect --run {folder.name}")
         return failure
 
+    def _reserve(self, name: str | None) -> GangReservation:
+        workers = {each.alias: each.workers or 0 for each in self.members}
+        slots = {each.alias: workers[each.alias] + each.servers for each in self.members}
+        label = None if self._settings.snapshot else f"the launch {name}" if name else "a launch"
+        reservation = GangReservation(self._sessions, workers, self._say, slots=slots, launch=label)
+        reservation.take(self._settings.wait)
+        return reservation
+
     def _attempts(self) -> Failure | None:
+        first = self.restarts
         while True:
             log.debug("%s: leading attempt %d of the job", self._chief, self.restarts + 1)
-            failure = self._prepare_attempt() or self._attempt()
+            failure = self._prepare_attempt(is_first=self.restarts == first) or self._attempt()
             if failure is None or failure.kind == "cancelled" or self.restarts == self._max_restarts:
                 return failure
             self.restarts += 1
             self._say(f"{failure}\nStarting again: restart {self.restarts} of {self._max_restarts}")
 
-    def _prepare_attempt(self) -> Failure | None:
-        if self.run and self.restarts:
-            folder = self.run.folder
+    def _prepare_attempt(self, is_first: bool) -> Failure | None:
+        folder = self.run.folder if self.run and self.restarts else None
+        if folder:
             folder.update(restarts=self.restarts)
-            try:
+        try:
+            if not is_first:  # A login that was lost took its share along.
+                self._reservation.take()
+            if folder:
                 spread_checkpoint(self._sessions, folder.id, self._first, folder.state)
-            except NodeError as error:
-                return Failure("lost", str(error), time.monotonic())
+        except NodeError as error:
+            return Failure("lost", str(error), time.monotonic())
         return None
 
     def _attempt(self) -> Failure | None:
         sessions, settings, chief = self._sessions, self._settings, self._chief
         processes = role_processes(
-            sessions, self.plan, self.addresses, settings, self.restarts, self._folders
+            sessions, self.plan, self.addresses, settings, self.restarts, self._folders, self._code
         )
         workers = [process for process in processes if not process.service]
         mpi = Mpirun(self._mpi, chief, workers, self.addresses) if self._mpi else None

@@ -25,8 +25,12 @@ def role_processes(
     settings: JobSettings,
     restarts: int,
     folders: Mapping[str, Mapping[str, str]],
+    code: Mapping[str, str],
 ) -> list[Process]:
-    """`folders` has the paths of `{out}` and `{checkpoint}` by node, if the job forms a run."""
+    """`folders` has the paths of `{out}` and `{checkpoint}` by node, if the job forms a run.
+
+    `code` has each node's snapshot, if there are any.
+    """
     counts = Counter(planned.node for planned in plan if planned.role == "worker")
     master = next(iter(counts))
     ranks = rank_variables(counts, addresses[master].ip, free_port(sessions, master, MASTER_PORT))
@@ -53,6 +57,7 @@ def role_processes(
             ),
             env=combine(env, settings.env),
             default_env=default_env,
+            cwd=code.get(planned.node, "."),
             service=not is_worker,
             hosted=is_worker and settings.mpi,
         )

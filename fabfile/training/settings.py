@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..common.environment import combine
 from ..config.placeholders import NODE_NAMES, Command, compile_command
 from ..config.value import Section, Value
+from ..inventory.passed import read_names
 from ..protocol.gang.job import CHECKPOINT, OUT
 
 PLACEHOLDERS = NODE_NAMES | {"role", "rank", OUT, CHECKPOINT}
@@ -21,13 +22,15 @@ class JobSettings:
     env: dict[str, str]
     mpi: bool
     detach: bool
+    snapshot: bool
+    wait: bool
     max_restarts: int
     timeout: float | None
 
     @property
     def needs_run(self) -> bool:
         """Whether the job keeps anything on the nodes."""
-        return self.detach or any(command.names & {OUT, CHECKPOINT} for command in self.commands.values())
+        return self.detach or self.snapshot or any(command.names & {OUT, CHECKPOINT} for command in self.commands.values())
 
 
 def read_settings(options: Section, command: Command) -> JobSettings:
@@ -37,10 +40,12 @@ def read_settings(options: Section, command: Command) -> JobSettings:
         | {role: _role_command(options, role, command, hetu) for role in ("server", "scheduler")},
         env=combine(
             {"DMLC_PS_VAN_TYPE": "p3"} if hetu else {},
-            *(dict([item.assignment()]) for item in options.or_blank("env").items()),
+            *(dict([item.assignment()]) for item in options.or_blank("env").items() if "=" in item.text()),
         ),
         mpi=hetu or "mpi" in options,
         detach="detach" in options,
+        snapshot="snapshot" in options,
+        wait="wait" in options,
         max_restarts=options.read("max-restarts", Value.integer, 0),
         timeout=options.optional("timeout", Value.seconds),
     )
@@ -48,6 +53,11 @@ def read_settings(options: Section, command: Command) -> JobSettings:
         # A format that does not fit is refused before any login.
         each.values({"role": role, "rank": 0, OUT: "/", CHECKPOINT: "/"})
     return settings
+
+
+def passed_names(options: Section) -> list[str]:
+    """The words of `--env` that have no value, and so take it from this machine."""
+    return [name for item in options.or_blank("env").items() if "=" not in item.text() for name in read_names(item)]
 
 
 def _role_command(options: Section, role: str, usual: Command, hetu: bool) -> Command:

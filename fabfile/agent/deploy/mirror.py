@@ -18,6 +18,7 @@ from ...protocol.deploy.mirror import (
     Differences,
     FinishSync,
     HasWorkdir,
+    InUse,
     LinkWorkdir,
     UnpackFiles,
 )
@@ -110,6 +111,9 @@ def compare(session: Session, wanted: dict[str, str]) -> Differences:
         return {"whole": [], "delta": [], "removed": []}
     refuse_name_clashes(wanted, session.state, "the node")
     known = sync["files"]
+    changing = [path for path, (source, _, _) in known.items() if source[0] != "d" and wanted.get(path) != source]
+    if changing and (launches := _launches_in(session.workdir)):
+        session.wire.send(InUse(launches=launches, paths=changing))
     gone = [path for path in known if wanted.get(path, "?")[0] != known[path][0][0]]
     removed = [path for path in sorted(gone, reverse=True) if _remove(path, *known.pop(path))]
     found: dict[str, str | None] = {}
@@ -135,6 +139,13 @@ def compare(session: Session, wanted: dict[str, str]) -> Differences:
         "delta": sorted(delta),
         "removed": removed,
     }
+
+
+def _launches_in(workdir: str) -> list[str]:
+    from ..reservations import Reservations
+
+    launches = filter(None, (entry.get("launch") for entry in Reservations("@sync").elsewhere()))
+    return sorted({name for folder, name in launches if folder == workdir})
 
 
 def _remove(path: str, source: str, here: str | None, ours: bool) -> bool:

@@ -15,7 +15,8 @@ from ...common.errors import describe
 from ...common.files import private_folder, remove_tree, replace_file
 from ...common.wire import CHUNK
 from ...protocol.gang.supervisor import Exited, Listening, ProcessEvent, ProcessSpec, Started
-from ..reservations import Reservation, Reservations
+from ...protocol.resources import Holding
+from ..reservations import Entry, Reservation, Reservations
 from ..session import Session
 from .network import is_listening
 
@@ -52,6 +53,17 @@ class LocalProcesses:
         self._reservations = Reservations(session.alias)
         self._touched = time.monotonic()
         self._folder = os.path.join(os.path.dirname(self._reservations.folder), mark)
+        self._reserved: list[Holding] = []
+        self._note = ""
+        if session.gpus:
+            from .gpus import confine
+
+            self._note = confine(session)
+        self._to_lower: set[int] = set()
+        if session.sharing.get("shared"):
+            from ..other_people import lower_priority
+
+            lower_priority()
         processes.supervise()
         with self._reservations.locked():
             self._reservations.entries()
@@ -61,6 +73,8 @@ class LocalProcesses:
         for spec in specs:
             number = spec["number"]
             self.running[number] = self.specs[number] = spec
+            if self._note:
+                self._on_output(number, 2, self._note.encode())
             try:
                 script = self._start(spec)
             except OSError as error:
@@ -70,8 +84,19 @@ class LocalProcesses:
             self._on_event(Started(started=number, script=script))
             if spec["port"]:
                 self.awaited_ports[number] = spec["port"]
+        self._update_entry()
+
+    def _update_entry(self) -> None:
+        running: list[Holding] = [{"process": processes.identify(pid)} for pid in self._pids]
         with self._reservations.locked():
-            self._entry.update(held=[{"process": processes.identify(pid)} for pid in self._pids])
+            self._entry.update(held=running + self._reserved)
+
+    def keep_reservation(self, of_login: Entry) -> None:
+        """Takes over the slots and GPUs of a login that is about to end."""
+        self._reserved = of_login["held"]
+        with self._reservations.locked():
+            self._entry.update(node=of_login["node"], launch=of_login["launch"])
+        self._update_entry()
 
     def _start(self, spec: ProcessSpec) -> str | None:
         session = self._session
@@ -102,6 +127,8 @@ class LocalProcesses:
             for end in ends:
                 os.close(end)
         self._pids.add(child.pid)
+        if session.sharing.get("shared"):
+            self._to_lower.add(child.pid)
         return None
 
     def _write_script(self, number: int, argv: list[str], env: dict[str, str], cwd: str) -> str:
@@ -151,6 +178,10 @@ class LocalProcesses:
                 del self.awaited_ports[number]
                 self._on_event(Listening(listening=number))
         children.reap()
+        if self._to_lower:
+            from ..other_people import lower_session
+
+            self._to_lower = {pid for pid in self._to_lower & self._pids if not lower_session(pid)}
         if self.exit_pipe is not None:
             with contextlib.suppress(BlockingIOError):
                 for line in os.read(self.exit_pipe, CHUNK).splitlines():

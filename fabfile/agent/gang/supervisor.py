@@ -37,6 +37,7 @@ from ..session import Session
 from .local_processes import LocalProcesses
 from .network import keep_ports
 from .record import Record
+from .reserve import reserved_by, unreserve
 
 if TYPE_CHECKING:
     from .detached_job import DetachedJob
@@ -74,6 +75,8 @@ def supervise(session: Session, silence: float, grace: float, record: RunDescrip
     os.set_blocking(1, True)
     while outcome != _RELEASED and child.code is None:
         children.reap(block=True)
+    if outcome == _RELEASED:
+        unreserve(session)
     if child.was_killed:
         print("the process that supervised the gang there was killed", file=sys.stderr)
     if not outcome:
@@ -160,6 +163,8 @@ class GangSupervisor:
                 self._session, plan, local, self._record, self._wait, lambda: self._stop_asked, self._grace
             )
         keep_ports(self._session)
+        if reserved := reserved_by(self._session):
+            local.keep_reservation(reserved)
         self._hand_back_channel(to_agent, _RELEASED)
         if self._job:
             self._job.run()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from ..request import Request
+from ..request import Request, StreamingRequest
 
 
 class Differences(TypedDict):
@@ -26,7 +26,14 @@ class BeginSync(Request[bool]):
     """Identifies the project's folder, which may be this very workdir."""
 
 
-class CompareFiles(Request[Differences]):
+class InUse(TypedDict):
+    launches: list[str]
+    """Those that run on the synced files."""
+    paths: list[str]
+    """The files that are about to change."""
+
+
+class CompareFiles(StreamingRequest[Differences, InUse]):
     """Removes what has gone, makes folders and links, and names the files to send."""
 
     wanted: dict[str, str]

@@ -1,0 +1,22 @@
+"""Which GPUs a gang's processes see."""
+
+from __future__ import annotations
+
+from ...common.gpu_variables import gpu_variables
+from ..session import Session
+from .reserve import describe_users, gpus_of_others, reserved_by
+
+
+def confine(session: Session) -> str:
+    """Narrows the session's variables to the GPUs that are reserved or, on a shared node, that are free.
+
+    Returns a line for each process's log, if it must do without some that nobody asked about.
+    """
+    note, entry = "", reserved_by(session)
+    if not (gpus := entry["held"][0]["gpus"] if entry else []):
+        in_use = gpus_of_others(session) if session.sharing.get("shared") else {}
+        gpus = [gpu for gpu in session.gpus if gpu not in in_use]
+        note = f"fabfleet: {describe_users(in_use)}, and hidden from this process\n" if in_use else ""
+    variables = gpu_variables(gpus, session.environment)
+    session.env.update({name: text for name, text in variables.items() if name not in session.unresolved_env})
+    return note

@@ -1,0 +1,176 @@
+"""Reserves slots and GPUs for the gangs that this login starts, in the same account as the cells of sweeps."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import os
+import socket
+import time
+
+from ...common import processes
+from ...common.errors import RefusedError
+from ...protocol.gang.reserve import BeginTurn, EndTurn, Reserve, Reserved, Share, Unreserve, WhenFull
+from ...protocol.request import handles
+from ...protocol.resources import Holding, Resources
+from ..account import room_for, size_of, wish_for
+from ..availability import why_closed
+from ..reservations import Entry, Reservation, Reservations, busy_slots, wake
+from ..session import Session
+
+_PAUSE = 0.1
+_PROBE_SECONDS = 5
+
+
+def gpus_of_others(session: Session) -> dict[str, str]:
+    """By id, who uses those of the node's GPUs that someone else is using. It may take seconds."""
+    from ..other_people import gpus_in_use
+
+    reservations = Reservations(session.alias)
+    held = _held_gpus(reservations.reap() + reservations.elsewhere())
+    return {gpu: who for gpu, who in gpus_in_use(session.environment, held).items() if gpu in session.gpus}
+
+
+def _held_gpus(entries: list[Entry]) -> set[str]:
+    return {gpu for entry in entries for holding in entry["held"] for gpu in holding.get("gpus", ())}
+
+
+def describe_users(in_use: dict[str, str]) -> str:
+    return ", and ".join(f"GPU {gpu} is in use by {who}" for gpu, who in in_use.items())
+
+
+class _Claim:
+    def __init__(self, session: Session, share: Share) -> None:
+        self._session, self._share = session, share
+        self._reservations = Reservations(session.alias)
+        self._node = size_of(session, share["node_slots"], session.gpus)
+        self._slots = min(share["slots"], share["node_slots"])
+        count = len(session.gpus)
+        self._fewest_gpus = min(share["workers"], count)
+        # A worker may use several GPUs, so the gang has as large a part of them as it has of the slots.
+        self._gpus = max(self._fewest_gpus, min(count, math.ceil(count * share["workers"] / share["node_slots"])))
+        self._in_use: dict[str, str] = {}
+        self._probed_at = -math.inf
+        with self._reservations.locked():
+            self.entry = Reservation(self._reservations, processes.new_mark(), os.getpid(), "gang", node=self._node, gang=share["gang"])
+
+    def take(self, since: float, when_full: WhenFull) -> str | None:
+        """One try. Returns the obstacle, if there is one."""
+        session, reservations = self._session, self._reservations
+        is_shared = session.sharing.get("shared")
+        has_choice = self._gpus and (is_shared or self._gpus < len(session.gpus))
+        if has_choice and time.monotonic() > self._probed_at + _PROBE_SECONDS:
+            self._in_use, self._probed_at = gpus_of_others(session), time.monotonic()
+        barred = self._in_use if is_shared else {}
+        usable = [gpu for gpu in session.gpus if gpu not in barred]
+        if len(usable) < self._fewest_gpus:
+            if when_full == "take":
+                raise RefusedError(f"it is shared, and {describe_users(barred)}. Give --wait, or leave the node out.")
+            return self._without_wish(describe_users(barred))
+        closed = why_closed(reservations, session.sharing)
+        if closed and when_full != "take":
+            return self._without_wish(closed)
+        request = Resources(self._slots, 0, min(self._gpus, len(usable)))
+        with reservations.locked(), reservations.allocating():
+            others = reservations.entries(without=self.entry.mark) + reservations.elsewhere()
+            idle = [gpu for gpu in usable if gpu not in self._in_use]
+            room = room_for(self._node, [], others, since, folder=session.state, without=barred, prefer=idle)
+            lacking = room.lacks(request)
+            if lacking and self._is_in_its_own_way(others, request, barred):
+                when_full = "take"
+            obstacle = lacking and f"too few of its {'GPUs' if lacking == 'gpus' else 'slots'} are free"
+            if not lacking and (allocation := room.allocate([request])):
+                self._hold(allocation.holding())
+            elif when_full == "take":
+                busy = _held_gpus(others)
+                gpus = sorted(usable, key=lambda gpu: (gpu in busy, gpu not in idle))[: int(request.gpus)]
+                self._hold({"slots": list(range(self._slots)), "gpus": gpus})
+            elif when_full != "give up":
+                self.entry.update(wish=wish_for(request, since))
+        return obstacle or closed
+
+    def _is_in_its_own_way(self, others: list[Entry], request: Resources, barred: dict[str, str]) -> bool:
+        """As when two of the gang's nodes are one machine, and name the same GPU. Waiting would never end."""
+        own = [entry for entry in others if entry.get("gang") == self._share["gang"]]
+        return bool(room_for(self._node, [], own, 0, folder=self._session.state, without=barred).lacks(request))
+
+    def _hold(self, holding: Holding) -> None:
+        holding["gpus"] = [gpu for gpu in self._session.gpus if gpu in holding["gpus"]]
+        name = self._share["launch"]
+        self.entry.update(held=[holding], wish=None, launch=[self._session.workdir, name] if name else None)
+
+    def _without_wish(self, obstacle: str) -> str:
+        """What waits for other people or for the clock must not hold up our cells."""
+        if self.entry.fields.get("wish"):
+            with self._reservations.locked():
+                self.entry.update(wish=None)
+        return obstacle
+
+    def answer(self, obstacle: str | None) -> Reserved:
+        with self._reservations.locked():
+            busy = busy_slots(self._reservations.entries(without=self.entry.mark))
+        machine = f"{processes.boot_id() or socket.gethostname()} {_turn_path(self._reservations)}"
+        return Reserved(machine=machine, obstacle=obstacle, others_busy=bool(busy))
+
+    def drop(self) -> None:
+        with self._reservations.locked():
+            self.entry.remove()
+            for other in self._reservations.entries() + self._reservations.elsewhere():
+                if other.get("wish"):
+                    wake(other)
+
+
+@handles(Reserve)
+def reserve(session: Session, share: Share, when_full: WhenFull) -> Reserved:
+    if kept := session.kept.get("claim"):
+        answer: Reserved = kept.answer(None)
+        return answer
+    claim, told = _Claim(session, share), None
+    since = 0 if when_full == "queue first" else time.time()
+    try:
+        while (obstacle := claim.take(since, when_full)) and when_full.startswith("queue"):
+            if claim.entry.fields["held"]:
+                break
+            if obstacle != told:
+                session.wire.send(told := obstacle)
+            session.check_controller(_PAUSE)
+        return claim.answer(obstacle)
+    finally:
+        if claim.entry.fields["held"]:
+            session.kept["claim"] = claim
+        else:
+            claim.drop()
+
+
+@handles(Unreserve)
+def unreserve(session: Session) -> None:
+    if claim := session.kept.pop("claim", None):
+        claim.drop()
+
+
+def reserved_by(session: Session) -> Entry | None:
+    claim: _Claim | None = session.kept.get("claim")
+    return claim.entry.fields if claim else None
+
+
+def _turn_path(reservations: Reservations) -> str:
+    return reservations.machine_path + ".queue"
+
+
+@handles(BeginTurn)
+def begin_turn(session: Session) -> None:
+    lock = session.kept["turn"] = os.open(_turn_path(Reservations(session.alias)), os.O_RDWR | os.O_CREAT, 0o600)
+    told = False
+    while True:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not told:
+                session.wire.send("another job is ahead in the queue")
+            told = True
+            session.check_controller(_PAUSE)
+
+
+@handles(EndTurn)
+def end_turn(session: Session) -> None:
+    os.close(session.kept.pop("turn"))
