@@ -162,3 +162,28 @@ def test_a_detached_mpi_job_starts_again(lan, tmp_path, mpi_env):
     done = lan.run("watch")
     assert sorted(re.findall(r"worker (\d)\] 111", done.stdout)) == ["0", "1", "2"]
     assert "fabfleet-daemon" not in done.text
+
+
+def test_a_snapshot_keeps_its_code_through_a_restart_and_sync_warns_a_job_without_one(fleet):
+    fleet.add_local("a")
+    fleet.write("word", "old")
+    go = fleet.folder / "go"
+    work = f"until [ -e '{go}' ]; do sleep 0.05; done; cat word data | tee -a {{out}}/seen; touch stray"
+    work += "; echo $TOKEN; [ $FABFLEET_RESTART_COUNT != 0 ]"
+    fleet.workdir("a").mkdir(parents=True)
+    (fleet.workdir("a") / "data").write_text("+data ")
+    flags = ["--detach", "--max-restarts", 1, "--cmd", work]
+    fleet.run("launch", "--snapshot", "--run", "frozen", "--env", "TOKEN", *flags, env={"TOKEN": "first"})
+    fleet.write("word", "newer")
+    assert "warning" not in fleet.run("sync").stderr
+    fleet.run("launch", "--run", "live", *flags)
+    fleet.write("word", "newest")
+    assert "warning: a: changing word under the launch live, which is running" in fleet.run("sync").stderr
+    go.touch()
+    assert fleet.run("watch", "--run", "frozen").stdout.count("old+data first") == 2
+    assert fleet.run("watch", "--run", "live").stdout.count("newest+data") == 2
+    assert "TOKEN is not set here" in fleet.run("resume", "--run", "frozen", expect=2).stderr
+    assert "newest+data second" in fleet.run("resume", "--run", "frozen", env={"TOKEN": "second"}).stdout
+    assert (fleet.root / "results/frozen/out/a/seen").read_text() == "old+data old+data newest+data "
+    assert "stray, which nothing collects" in fleet.run("clean", "--run", "frozen", expect=1).stderr
+    assert "/code-" in fleet.run("launch", "--snapshot", "--no-sync", "--cmd", "cat word; pwd").stdout
