@@ -80,7 +80,7 @@ def _stored(scope: Scope, options: Options, job: Job) -> StoredJob:
     return StoredJob(
         arguments=arguments | ({"cmd": options.words} if options.words else {}),
         is_literal=bool(options.words),
-        pass_env=[],
+        pass_env=list(scope.pass_env),
         members=[(member.alias, member.servers, member.workers or 0) for member in job.members],
     )
 
@@ -99,6 +99,7 @@ def resume_job(
         raise InputError("a launch starts again on the nodes that it had: leave out --nodes and --exclude")
     handle = JobHandle(folder, scope.inventory, scope.say)
     stored = _read_job(handle)
+    scope = scope.passing(stored["pass_env"])
     arguments: dict[str, Any] = stored["arguments"] | dict.fromkeys(given, True)
     if stored["is_literal"]:
         arguments["cmd"] = Words(arguments["cmd"])

@@ -46,20 +46,24 @@ class TrainingMethods(ClusterBase):
         max_restarts: int | None = None,
         timeout: Time | None = None,
         detach: bool = False,
+        snapshot: bool = False,
+        wait: bool = False,
         plan: bool = False,
         no_sync: bool = False,
         on_layout: Callable[[str], None] | None = None,
         on_output: OnOutput | None = None,
     ) -> LaunchedJob:
-        """Runs a distributed job to its end or, with `detach`, until it has started. `plan` contacts no node."""
+        """Runs a distributed job to its end or, with `detach`, until it has started. `plan` contacts no node.
+
+        With `wait` it first waits until the nodes have room.
+        """
         from ..gang.recorded import check_new_run
         from ..reports.training import layout_table
         from ..training.layout import plan_processes
-        from ..training.settings import PLACEHOLDERS, read_settings
+        from ..training.settings import PLACEHOLDERS, passed_names, read_settings
         from .jobs import start_job
         from .run import Run
 
-        scope, inventory = self._scope, self._scope.inventory
         options = Options(
             "launch",
             cmd=cmd,
@@ -74,8 +78,11 @@ class TrainingMethods(ClusterBase):
             max_restarts=max_restarts,
             timeout=timeout,
             detach=detach,
+            snapshot=snapshot,
+            wait=wait,
             no_sync=no_sync,
         )
+        scope = self._scope if plan else self._scope.passing(passed_names(options))
         members = _members(scope, options)
         needs_command = not plan or options.has_command
         settings = read_settings(
@@ -85,7 +92,7 @@ class TrainingMethods(ClusterBase):
             return LaunchedJob(
                 None, plan_processes(members), layout_table(members, plan_processes(members), {})
             )
-        check_new_run(inventory.project, options.get("run"))
+        check_new_run(scope.inventory.project, options.get("run"))
         job = start_job(scope, members, options, settings, on_layout, on_output)
         run = Run(scope, job.folder) if job.folder else None
         return LaunchedJob(run, job.processes, job.layout, job.restarts, job.failure)

@@ -61,6 +61,8 @@ class WorkerMethods(ClusterBase):
         connect: str | None = None,
         attach: bool = False,
         timeout: Time | None = None,
+        reserve: bool = False,
+        wait: bool = False,
         no_sync: bool = False,
         on_output: OnOutput | None = None,
     ) -> LaunchedWorkers:
@@ -81,6 +83,8 @@ class WorkerMethods(ClusterBase):
             connect=connect,
             attach=attach,
             timeout=timeout,
+            reserve=reserve,
+            wait=wait,
         )
         command, nodes = options.command(workers.PLACEHOLDERS, scope.say), scope.nodes
         sync = None if no_sync else Sync(inventory, scope.say)
@@ -101,6 +105,7 @@ class WorkerMethods(ClusterBase):
         only: str | int | None = None,
         resume: bool = False,
         field: str | None = None,
+        wait: bool = False,
         no_sync: bool = False,
         on_output: OnOutput | None = None,
     ) -> Benchmarked:
@@ -111,7 +116,7 @@ class WorkerMethods(ClusterBase):
 
         scope = self._scope.passing()
         options = Options(
-            "bench", config=config, run=name, out=out, only=only, resume=resume, field=field, no_sync=no_sync
+            "bench", config=config, run=name, out=out, only=only, resume=resume, field=field, wait=wait, no_sync=no_sync
         )
         chosen = field_name(options.read("field", Value.text, WALL))
         excluded = scope.inventory.excluded(scope.choice)

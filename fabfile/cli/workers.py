@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     Flag("connect", "HOST:PORT, for the command's {connect}."),
     Flag("attach", "Stay, show the workers' output, and end them on Ctrl-C. Use it for macOS nodes.", bool),
     Flag("timeout", "With --attach: end the workers after this long, as in 30s or 2h."),
+    Flag("reserve", "Hold a slot for each worker, and their GPUs, so that sweeps leave them alone.", bool),
+    Flag("wait", "As --reserve, but wait until they are free, instead of warning.", bool),
     ENV,
     INVENTORY,
     NODES,
@@ -65,6 +67,7 @@ def launch_workers(flags: Flags) -> int:
     Flag(
         "verbose", "Show the output of the coordinator and the workers, and what is done on each node.", bool
     ),
+    Flag("wait", "Wait until the slots and GPUs are free, instead of warning.", bool),
     ENV,
     INVENTORY,
     NODES,
