@@ -95,7 +95,7 @@ class GangHandle(RunHandle):
         warned: set[str] = set()
         with SessionPool(self.run.nodes(self.inventory), self.inventory.ssh) as sessions:
             while True:
-                errors = failures(sessions.each(self.collect_from, keep=follow))
+                errors = failures(sessions.each(lambda agent: self._fetch_logs(agent, self._ask(agent)), keep=follow))
                 self.store()
                 for alias in sorted(errors.keys() - warned):
                     self.say(f"{alias}: {errors[alias]}")
@@ -125,6 +125,9 @@ class GangHandle(RunHandle):
         self._fetch(agent, self._ask(agent))
 
     def _fetch(self, agent: AgentClient, report: Report) -> None:
+        self._fetch_logs(agent, report)
+
+    def _fetch_logs(self, agent: AgentClient, report: Report) -> None:
         """The report comes first, so if it says that the gang has ended, these logs are whole."""
         sizes = {
             name: self.log_path(name).stat().st_size if self.log_path(name).exists() else 0

@@ -12,6 +12,7 @@ from ..inventory.node import Node
 from ..protocol.gang.record import Ending, Report, RunDescription
 from ..protocol.gang.supervisor import DetachedPlan
 from ..runs.folder import RunFolder, is_run, run_name
+from .failure import Failure
 from .gang import Gang
 from .process import Process
 from .states import ListedProcess, Reports, store_reports
@@ -44,6 +45,8 @@ class GangRun:
         """For the nodes to keep."""
         self._gang: Gang | None = None
         self.is_released = False
+        self.failure: Failure | None = None
+        """Set it if the run has ended for another reason than its last gang did."""
 
     @classmethod
     def create(cls, project: Project, name: Value | None, kind: str, nodes: Iterable[Node]) -> GangRun:
@@ -77,7 +80,7 @@ class GangRun:
                 ending = "stopped"
                 raise
             finally:
-                failure = self._gang.failure if self._gang else None
+                failure = self.failure or (self._gang.failure if self._gang else None)
                 if failure:
                     ending = _ENDINGS.get(failure.kind, "lost")
                 if not self.is_released:

@@ -37,6 +37,13 @@ class GangReservation:
 
     def take(self, wait: bool = False) -> dict[str, Reserved]:
         """Without `wait`, it warns of full nodes and uses them anyway. A node that has its share keeps it."""
+        try:
+            return self._take(wait)
+        except NodeError:
+            self.drop()
+            raise
+
+    def _take(self, wait: bool) -> dict[str, Reserved]:
         answers = self._ask_all("give up" if wait else "take")
         obstacles = {alias: each["obstacle"] for alias, each in answers.items() if each["obstacle"]}
         if obstacles and wait:
@@ -91,4 +98,5 @@ class GangReservation:
                 sessions.use(alias, lambda agent: self._ask(agent, "queue first"))
             sessions.call(alias := first, EndTurn())
         except NodeError as error:
+            sessions.drop(first)  # That ends its turn too.
             raise type(error)(f"{alias}: {error}") from None

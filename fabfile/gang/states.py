@@ -38,6 +38,8 @@ def process_states(run: RunFolder, reports: Reports) -> dict[str, ProcessState]:
     def state(process: ListedProcess) -> ProcessState:
         report = reports.get(process["node"], Report(codes={}, ending=None))
         code, ending = report["codes"].get(process["name"]), report["ending"]
+        if code and ending is None and report.get("may_restart"):
+            return "running"
         if code is not None:
             return "failed" if code else "ok"
         if ending is None:

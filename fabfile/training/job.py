@@ -29,7 +29,7 @@ from ..transport.group import failures
 from ..transport.logout import warn_about_logout
 from ..transport.sessions import SessionPool
 from .checkpoint import spread_checkpoint
-from .handle import JobHandle
+from .handle import JobHandle, stop_mark
 from .layout import NodeRoles, plan_processes
 from .mpi import Mpirun
 from .mpi_setup import MpiSetup, set_up_mpi
@@ -120,6 +120,7 @@ class Job:
         folder = self.run.folder
         with self.run.controlled():
             folder.update(finished=False, state=None, failure=None, reports={})
+            stop_mark(folder).unlink(missing_ok=True)
             folder.make_latest()
             sessions.on_all(lambda agent: agent.call(StoreJob(run=folder.id, job=stored)))
             for alias, agent in sessions.agents.items():
@@ -128,6 +129,7 @@ class Job:
             if self._settings.snapshot:
                 self._code = place_snapshot(sessions, inventory, sync, folder, self._say)
             failure = self._attempts()
+            self.run.failure = failure
             folder.update(failure=failure and failure.as_json())
         if not self.run.is_released:
             # A node that was lost is left to `collect`.
@@ -165,7 +167,8 @@ class Job:
                 spread_checkpoint(self._sessions, folder.id, self._first, folder.state)
         except NodeError as error:
             return Failure("lost", str(error), time.monotonic())
-        return None
+        is_stopped = self.run and stop_mark(self.run.folder).exists()
+        return Failure("cancelled", "it was stopped", time.monotonic()) if is_stopped else None
 
     def _attempt(self) -> Failure | None:
         sessions, settings, chief = self._sessions, self._settings, self._chief

@@ -63,7 +63,7 @@ class DetachedJob:
         """Open MPI's, which wait until mpirun has said how to reach it."""
         self._mpirun_output: bytes | None = None
         self._peers = PeerMonitor(plan["rendezvous"], session.alias, self._wait)
-        record.note_restarts(self._restarts)
+        record.note_restarts(self._restarts, plan["max_restarts"])
 
     def run(self) -> None:
         """Returns when the job is over. The caller ends what still runs."""
@@ -186,7 +186,7 @@ class DetachedJob:
                 {name: str(int(each)) for name, each in numbers.items() if name in spec["env"]}
             )
         self._record.add(self._specs)
-        self._record.note_restarts(self._restarts)
+        self._record.note_restarts(self._restarts, self._plan["max_restarts"])
         self._deadline = time.monotonic() + (self._plan["timeout"] or math.inf)
         self._daemons = [spec for spec in self._specs if spec["name"].partition("-")[0] in MPI_DAEMONS]
         self._mpirun_output = b""

@@ -88,7 +88,8 @@ class Record:
         self._state.pop("trouble", None)
         self._save()
 
-    def note_restarts(self, restarts: int) -> None:
+    def note_restarts(self, restarts: int, most: int) -> None:
+        self._state["may_restart"] = restarts < most
         self._state["restarts"] = restarts
         self._save()
 

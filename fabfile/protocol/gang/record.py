@@ -43,6 +43,8 @@ class Outcome(TypedDict, total=False):
     """How the latest attempt went, beyond its exit statuses. The first release kept none of it."""
 
     restarts: int
+    may_restart: bool
+    """Whether the nodes themselves will start the job again after a failure."""
     failed: dict[str, tuple[float, int]]
     """For each process that failed: when, and where in its log the attempt begins."""
     trouble: tuple[Trouble, str]
