@@ -50,6 +50,10 @@ class Details(TypedDict, total=False):
     elsewhere: str
     """A reader adds it to an entry under another alias: the name of that alias's folder."""
     ports: list[int]
+    gang: str
+    """The same for the entries of one gang."""
+    launch: list[str] | None
+    """The workdir that a launch runs in, and what to call that launch."""
 
 
 class Entry(Details):
@@ -71,8 +75,8 @@ class Reservations:
         self.alias = alias
         self.drains = os.path.join(self._mine, f"drained{self._home}.json")
         """The file that names the drained nodes of this machine."""
-        self._machine_path = os.path.join(self._mine, f"machine{self._home}.lock")
-        self._machine_lock = os.open(self._machine_path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.machine_path = os.path.join(self._mine, f"machine{self._home}.lock")
+        self._machine_lock = os.open(self.machine_path, os.O_RDWR | os.O_CREAT, 0o600)
         self._lock = os.open(os.path.join(self.folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
 
     def __del__(self) -> None:
@@ -92,7 +96,7 @@ class Reservations:
     @contextlib.contextmanager
     def allocating(self) -> Iterator[None]:
         """The lock of the whole machine. Take it inside `locked`."""
-        locks.acquire(self._machine_lock, self._machine_path)
+        locks.acquire(self._machine_lock, self.machine_path)
         try:
             yield
         finally:
@@ -149,7 +153,7 @@ class Reservations:
     def touch(self) -> None:
         """Keeps cleaners of temporary folders away from a run that takes weeks."""
         for path in [
-            self._machine_path,
+            self.machine_path,
             self.drains,
             *(f"{self.folder}/{name}" for name in os.listdir(self.folder)),
         ]:

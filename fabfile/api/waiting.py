@@ -31,7 +31,9 @@ def wait_for(scope: Scope, path: Path, timeout: float | None, progress: bool | N
             if folder.finished and not Background.of(path) and folder.info.get("state") != "planned":
                 handle = open_handle(folder, scope)
                 # `status` may have seen a job end, and fetches nothing.
-                status: RunStatus | None = status_of(handle, handle.poll() if folder.kind == "launch" else None)
+                status: RunStatus | None = status_of(
+                    handle, handle.poll() if folder.kind == "launch" else None
+                )
             else:
                 background = Background.start(scope, path, lambda show: _follow(scope, path, show))
                 while not background.ended.wait(max(0, min(_REDRAW_SECONDS, deadline - time.monotonic()))):

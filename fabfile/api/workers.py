@@ -116,7 +116,15 @@ class WorkerMethods(ClusterBase):
 
         scope = self._scope.passing()
         options = Options(
-            "bench", config=config, run=name, out=out, only=only, resume=resume, field=field, wait=wait, no_sync=no_sync
+            "bench",
+            config=config,
+            run=name,
+            out=out,
+            only=only,
+            resume=resume,
+            field=field,
+            wait=wait,
+            no_sync=no_sync,
         )
         chosen = field_name(options.read("field", Value.text, WALL))
         excluded = scope.inventory.excluded(scope.choice)

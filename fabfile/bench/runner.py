@@ -18,15 +18,13 @@ from ..gang.gang import OnLine
 from ..gang.ports import free_port
 from ..gang.process import Process
 from ..gang.reserve import GangReservation
-from ..protocol.gang.reserve import Reserved
 from ..inventory.inventory import Inventory
 from ..inventory.names import fold_names
 from ..inventory.node import Node
-from ..protocol.facts import CountBusySlots
+from ..protocol.gang.reserve import Reserved
 from ..runs.folder import RunFolder, is_run, list_runs, run_name
 from ..runs.handle import Counts
 from ..transport.agent_client import AgentClient
-from ..transport.group import in_parallel, successes
 from ..transport.sessions import SessionPool, node_failures
 from . import rows
 from .csv_file import write_csv
@@ -171,7 +169,9 @@ class BenchRunner:
             placement = self._stop.wait_for(lambda: self._place(design, refused))
             check_commands(self._benchmark, design, [alias for alias, _ in placement.assignment])
             workers = dict(placement.assignment)
-            reservation = GangReservation(self._sessions, workers, self._say, slots={placement.coordinator: 1} | workers)
+            reservation = GangReservation(
+                self._sessions, workers, self._say, slots={placement.coordinator: 1} | workers
+            )
             if self._wait:
                 self._stop.wait_for(lambda: reservation.take(wait=True))
         except (NodeError, InputError) as error:
@@ -208,7 +208,9 @@ class BenchRunner:
             self._addresses[tuple(aliases)] = address.ip
         return self._addresses[tuple(aliases)]
 
-    def _attempt(self, design: Design, repeat: int, placement: Placement, reservation: GangReservation) -> Measured | Failure:
+    def _attempt(
+        self, design: Design, repeat: int, placement: Placement, reservation: GangReservation
+    ) -> Measured | Failure:
         try:
             self._warn_if_busy(reservation.take())
             port = self._own_ports[design.index] or free_port(

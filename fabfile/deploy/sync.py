@@ -20,8 +20,15 @@ from ..errors import NodeError, Say
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..protocol.deploy.environment import HasEnvironment
-from ..protocol.deploy.mirror import InUse
-from ..protocol.deploy.mirror import BeginSync, CompareFiles, FinishSync, HasWorkdir, LinkWorkdir, UnpackFiles
+from ..protocol.deploy.mirror import (
+    BeginSync,
+    CompareFiles,
+    FinishSync,
+    HasWorkdir,
+    InUse,
+    LinkWorkdir,
+    UnpackFiles,
+)
 from ..protocol.deploy.setup import RunSetup
 from ..protocol.facts import HasProgram
 from ..transport import ssh
@@ -146,7 +153,9 @@ class Sync:
         if agent.call(BeginSync(digest=tree.digest, source=folder_identity(str(tree.root)))):
             log.debug("%s: the project is up to date", agent.node.alias)
             return SyncReport()
-        needs = agent.stream(CompareFiles(wanted=tree.entries), functools.partial(self._warn, agent.node.alias))
+        needs = agent.stream(
+            CompareFiles(wanted=tree.entries), functools.partial(self._warn, agent.node.alias)
+        )
         paths = needs["whole"] + needs["delta"]
         log.debug("%s: sending %d files, removed %d", agent.node.alias, len(paths), len(needs["removed"]))
         by_rsync = needs["delta"] if needs["delta"] and self._rsync(agent, needs["delta"]) else []

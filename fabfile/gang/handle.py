@@ -95,7 +95,9 @@ class GangHandle(RunHandle):
         warned: set[str] = set()
         with SessionPool(self.run.nodes(self.inventory), self.inventory.ssh) as sessions:
             while True:
-                errors = failures(sessions.each(lambda agent: self._fetch_logs(agent, self._ask(agent)), keep=follow))
+                errors = failures(
+                    sessions.each(lambda agent: self._fetch_logs(agent, self._ask(agent)), keep=follow)
+                )
                 self.store()
                 for alias in sorted(errors.keys() - warned):
                     self.say(f"{alias}: {errors[alias]}")

@@ -14,8 +14,8 @@ from ..errors import NodeError, Say
 from ..inventory.names import fold_reasons
 from ..protocol.gang.reserve import BeginTurn, EndTurn, Reserve, Reserved, Share, Unreserve, WhenFull
 from ..transport.agent_client import AgentClient
-from ..transport.sessions import SessionPool, node_failures
 from ..transport.group import failures, successes
+from ..transport.sessions import SessionPool, node_failures
 
 
 class GangReservation:

@@ -15,10 +15,9 @@ from ..gang.addresses import Address, describe_unreached, find_addresses, tested
 from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.ports import free_port
-from ..gang.reserve import GangReservation
-from .snapshot import place_snapshot
 from ..gang.process import Process
 from ..gang.recorded import STARTUP_SECONDS, GangRun
+from ..gang.reserve import GangReservation
 from ..inventory.inventory import Inventory
 from ..inventory.names import fold_names
 from ..protocol.gang.job import CHECKPOINT, OUT, StoredJob, StoreJob
@@ -35,6 +34,7 @@ from .mpi import Mpirun
 from .mpi_setup import MpiSetup, set_up_mpi
 from .roles import role_processes
 from .settings import JobSettings
+from .snapshot import place_snapshot
 
 _RENDEZVOUS_PORT = 29400
 
@@ -112,7 +112,7 @@ class Job:
         sessions = self._sessions
         if self._settings.detach:
             warn_about_logout(sessions, self._say)
-        self._reservation = self._reserve(self.run.folder.name if self.run else name and name.text())
+        self._reservation = self._reserve(self.run.folder.name if self.run else name.text() if name else None)
         if not self.run and (name or self._settings.needs_run):
             self.run = GangRun.create(inventory.project, name, "launch", sessions.nodes.values())
         if not self.run:

@@ -30,7 +30,11 @@ class JobSettings:
     @property
     def needs_run(self) -> bool:
         """Whether the job keeps anything on the nodes."""
-        return self.detach or self.snapshot or any(command.names & {OUT, CHECKPOINT} for command in self.commands.values())
+        return (
+            self.detach
+            or self.snapshot
+            or any(command.names & {OUT, CHECKPOINT} for command in self.commands.values())
+        )
 
 
 def read_settings(options: Section, command: Command) -> JobSettings:
@@ -57,7 +61,12 @@ def read_settings(options: Section, command: Command) -> JobSettings:
 
 def passed_names(options: Section) -> list[str]:
     """The words of `--env` that have no value, and so take it from this machine."""
-    return [name for item in options.or_blank("env").items() if "=" not in item.text() for name in read_names(item)]
+    return [
+        name
+        for item in options.or_blank("env").items()
+        if "=" not in item.text()
+        for name in read_names(item)
+    ]
 
 
 def _role_command(options: Section, role: str, usual: Command, hetu: bool) -> Command:

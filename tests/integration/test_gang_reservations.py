@@ -27,7 +27,14 @@ def test_a_launch_holds_its_slots_and_gpus_against_sweeps_and_other_gangs(fleet,
     waiting = fleet.start("launch", "--wait", "--cmd", f"{SHOW}; touch '{fleet.folder}/ran'")
     waiting.wait_for_text("Waiting for a: too few of its slots are free")
     # One slot is free, but the launch has asked first.
-    fleet.run("scatter", "--detach", "--run", "cells", "--configs", trace.sweep(1, f"test -e '{fleet.folder}/ran'", gpus=1))
+    fleet.run(
+        "scatter",
+        "--detach",
+        "--run",
+        "cells",
+        "--configs",
+        trace.sweep(1, f"test -e '{fleet.folder}/ran'", gpus=1),
+    )
     assert not (fleet.folder / "ran").exists()
     fleet.run("stop", "--run", "job")
     assert waiting.finish().stdout.count("[2,5]") == 2

@@ -111,7 +111,9 @@ def compare(session: Session, wanted: dict[str, str]) -> Differences:
         return {"whole": [], "delta": [], "removed": []}
     refuse_name_clashes(wanted, session.state, "the node")
     known = sync["files"]
-    changing = [path for path, (source, _, _) in known.items() if source[0] != "d" and wanted.get(path) != source]
+    changing = [
+        path for path, (source, _, _) in known.items() if source[0] != "d" and wanted.get(path) != source
+    ]
     if changing and (launches := _launches_in(session.workdir)):
         session.wire.send(InUse(launches=launches, paths=changing))
     gone = [path for path in known if wanted.get(path, "?")[0] != known[path][0][0]]

@@ -48,11 +48,20 @@ class _Claim:
         count = len(session.gpus)
         self._fewest_gpus = min(share["workers"], count)
         # A worker may use several GPUs, so the gang has as large a part of them as it has of the slots.
-        self._gpus = max(self._fewest_gpus, min(count, math.ceil(count * share["workers"] / share["node_slots"])))
+        self._gpus = max(
+            self._fewest_gpus, min(count, math.ceil(count * share["workers"] / share["node_slots"]))
+        )
         self._in_use: dict[str, str] = {}
         self._probed_at = -math.inf
         with self._reservations.locked():
-            self.entry = Reservation(self._reservations, processes.new_mark(), os.getpid(), "gang", node=self._node, gang=share["gang"])
+            self.entry = Reservation(
+                self._reservations,
+                processes.new_mark(),
+                os.getpid(),
+                "gang",
+                node=self._node,
+                gang=share["gang"],
+            )
 
     def take(self, since: float, when_full: WhenFull) -> str | None:
         """One try. Returns the obstacle, if there is one."""
@@ -65,7 +74,9 @@ class _Claim:
         usable = [gpu for gpu in session.gpus if gpu not in barred]
         if len(usable) < self._fewest_gpus:
             if when_full == "take":
-                raise RefusedError(f"it is shared, and {describe_users(barred)}. Give --wait, or leave the node out.")
+                raise RefusedError(
+                    f"it is shared, and {describe_users(barred)}. Give --wait, or leave the node out."
+                )
             return self._without_wish(describe_users(barred))
         closed = why_closed(reservations, session.sharing)
         if closed and when_full != "take":
@@ -92,7 +103,9 @@ class _Claim:
     def _is_in_its_own_way(self, others: list[Entry], request: Resources, barred: dict[str, str]) -> bool:
         """As when two of the gang's nodes are one machine, and name the same GPU. Waiting would never end."""
         own = [entry for entry in others if entry.get("gang") == self._share["gang"]]
-        return bool(room_for(self._node, [], own, 0, folder=self._session.state, without=barred).lacks(request))
+        return bool(
+            room_for(self._node, [], own, 0, folder=self._session.state, without=barred).lacks(request)
+        )
 
     def _hold(self, holding: Holding) -> None:
         holding["gpus"] = [gpu for gpu in self._session.gpus if gpu in holding["gpus"]]
@@ -159,7 +172,9 @@ def _turn_path(reservations: Reservations) -> str:
 
 @handles(BeginTurn)
 def begin_turn(session: Session) -> None:
-    lock = session.kept["turn"] = os.open(_turn_path(Reservations(session.alias)), os.O_RDWR | os.O_CREAT, 0o600)
+    lock = session.kept["turn"] = os.open(
+        _turn_path(Reservations(session.alias)), os.O_RDWR | os.O_CREAT, 0o600
+    )
     told = False
     while True:
         try:
