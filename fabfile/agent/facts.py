@@ -8,7 +8,7 @@ import re
 from ..common import children
 from ..common.files import free_bytes
 from ..common.processes import HAS_PROC, output_of
-from ..protocol.facts import CountBusySlots, GetFacts, GetLoginAddress, HasProgram, NodeFacts
+from ..protocol.facts import GetFacts, GetLoginAddress, HasProgram, NodeFacts
 from ..protocol.gpus import Gpu
 from ..protocol.request import handles
 from .account import entries_in_the_way
@@ -35,11 +35,6 @@ def report(session: Session) -> NodeFacts:
         "devices": gpus,
         "has_python": has_program(session, name=session.python),
     }
-
-
-@handles(CountBusySlots)
-def busy(session: Session) -> int:
-    return busy_slots(entries_in_the_way(session, Reservations(session.alias)))
 
 
 @handles(GetLoginAddress)

@@ -165,10 +165,10 @@ class Sync:
         return SyncReport(len(paths), sum(map(tree.size_of, paths)), len(needs["removed"]), len(by_rsync))
 
     def _warn(self, alias: str, in_use: InUse) -> None:
-        paths = in_use["paths"]
+        paths, launches = in_use["paths"], " and ".join(in_use["launches"])
         more = f" and {len(paths) - _MENTIONED:,} more" if len(paths) > _MENTIONED else ""
         self._say(
-            f"warning: {alias}: changing {', '.join(paths[:_MENTIONED])}{more} under {' and '.join(in_use['launches'])}, "
+            f"warning: {alias}: changing {', '.join(paths[:_MENTIONED])}{more} under {launches}, "
             "which is running and may read the new files. launch --snapshot prevents that."
         )
 

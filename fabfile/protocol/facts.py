@@ -28,10 +28,6 @@ class GetFacts(Request[NodeFacts]):
     pass
 
 
-class CountBusySlots(Request[int]):
-    """Asking also ends whatever a killed pool or gang left behind."""
-
-
 class GetLoginAddress(Request["str | None"]):
     """The address at which this login arrived."""
 

@@ -115,7 +115,7 @@ def test_a_bad_cluster_file_gets_one_clear_message(fleet, text, message):
     ("flags", "message"),
     [
         (["--preset", "heto"], "Did you mean 'hetu'?"),
-        (["--env", "X"], "--env: expected NAME=VALUE"),
+        (["--env", "X-Y=1"], "--env: expected NAME=VALUE"),
         (["-i", "no-key"], "--identity: there is no file"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 from fabfile.errors import NodeError, UnreachableError
 from fabfile.inventory.inventory import SshSettings
 from fabfile.inventory.node import Node
-from fabfile.protocol.facts import CountBusySlots, GetFacts, HasProgram
+from fabfile.protocol.facts import GetFacts, HasProgram
 from fabfile.protocol.request import Request
 from fabfile.transport import agent_client
 from fabfile.transport.agent_client import AgentClient
@@ -144,7 +144,7 @@ def test_reservations_that_a_frozen_process_has_locked_are_reported(agents):
     holder.call(Evaluate(code="session.kept.setdefault('lock', Reservations('n').locked()).__enter__()"))
     os.kill(holder.pid, signal.SIGSTOP)
     with pytest.raises(UnreachableError, match=r"holds .*/ledger-n-\w+/lock"):
-        waiter.call(CountBusySlots())
+        waiter.call(GetFacts())
 
 
 def test_each_request_is_logged_without_its_fields(agents, caplog):
