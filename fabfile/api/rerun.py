@@ -9,11 +9,12 @@ from typing import Generic, TypeVar
 
 from ..config.value import Value
 from ..deploy.sync import Sync
-from ..errors import InputError
+from ..errors import FleetError, InputError
 from ..runs.folder import RunFolder
 from ..sweep import rerun as steps
 from ..sweep import rerun_findings as findings
 from ..sweep.compare import Comparison
+from ..sweep.control import drive_sweep
 from ..sweep.engines.base import Engine
 from ..sweep.history import RoundRecord
 from ..sweep.rerun_findings import ChangedData, Difference
@@ -74,6 +75,11 @@ def rerun(
             outcome = start(Begun(scope, store, old.engine, sync, lock), wait=True, progress=progress)
             assert outcome
             answer.run = open_run(run, outcome)
+            if store.is_stopped:
+                raise FleetError(f"{run.name} was stopped, so its rows are not compared")
+            if store.open_cells():  # no node could take them, and nobody waits for them any more
+                store.mark_stopped()
+                drive_sweep(store, old.engine, None, lambda *_: None, detach=False, owns=True)
             answer.node_errors |= outcome.status.node_errors
             changed |= findings.changed_data(original, store, old)
             answer.differences += findings.differences(original, store, old, comparison)

@@ -217,7 +217,10 @@ def find_run(
             f"there is no {' or '.join(kinds) + ' ' if kinds else ''}run in {project.results} yet"
         )
     unfinished = [
-        run for run in runs if not run.finished or (stopped_too and run.info.get("state") == "stopped")
+        run
+        for run in runs
+        if not run.finished
+        or (stopped_too and run.info.get("state") == "stopped" and "rerun_of" not in run.info)
     ]
     if len(unfinished) == 1 and not name:
         return unfinished[0]

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -12,6 +13,7 @@ from fabfile import Cluster, InputError
 from fabfile.common.large_files import MOST_FOR_A_FILE
 from support.dask import DaskCluster
 from support.fleet import Fleet
+from support.packages import without_own_indexes, write_wheel
 from support.sweeps import run_info
 
 LARGE = MOST_FOR_A_FILE + 1
@@ -203,6 +205,28 @@ def test_a_cell_that_only_prints_is_compared_by_its_log(inside):
     inside.add_local("a")
     run = Cluster().scatter({"command": "echo process $$"}, wait=True)
     assert [each.what for each in run.rerun(all=True).differences] == ["line 1 of the file fabfleet.log"]
+
+
+def test_a_function_runs_again_in_the_environment_that_it_had(fleet):
+    index = fleet.folder / "index"
+    write_wheel(index, "tiny", "1.0")
+    fleet.env = without_own_indexes(fleet.env) | {"PIP_INDEX_URL": index.as_uri(), "UV_OFFLINE": "1"}
+    fleet.add_local("a", python=sys.executable)
+    fleet.configure(project={"environment": "requirements.txt"})
+    fleet.write("requirements.txt", "tiny")
+    fleet.write("sim.py", "import tiny\ndef run(i, seed): return [tiny.VERSION, seed]")
+    fleet.write("s.yaml", {"function": "sim.py:run", "grid": {"i": [0]}, "seed": 7})
+    fleet.run("scatter", "--configs", "s.yaml", "--run", "r")
+    (row,) = fleet.rows()
+    assert row["result"] == ["1.0", row["seed"]] and row["environment"]
+
+    write_wheel(index, "tiny", "2.0")
+    fleet.write("requirements.txt", "no such package!")
+    fleet.write("sim.py", "def run(): pass")
+    shutil.rmtree(fleet.home / ".fabfleet/environments")
+    fleet.run("clean", "rerun", "--all")
+    (again,) = fleet.rows("r-rerun")
+    assert all(again[key] == row[key] for key in ("result", "seed", "code", "environment"))
 
 
 def test_a_row_of_slurm_runs_again_there_and_on_dask(lan, start_slurm):
