@@ -34,7 +34,7 @@ class ExecutorMethods(ClusterBase):
         options = Options("executor", name=name, slots=slots, gpus=gpus, retries=retries, timeout=timeout)
         for value in options.values():
             value.source = value.source.removeprefix("--")  # no task has these flags
-        return Executor(self._scope, options)
+        return Executor(self._scope.passing(), options)
 
     def joblib_backend(
         self, *, slots: int = 1, gpus: int = 0, retries: int = 0, timeout: Time | None = None

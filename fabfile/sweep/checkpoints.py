@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from ..common.errors import RefusedError, describe
 from ..common.files import list_folder, read_json, remove_tree, write_json
@@ -75,6 +75,15 @@ def remove_finished(store: Store) -> None:
                     copy.lock.release()
 
 
+def fetch_before_cleaning(store: Store, agent: AgentClient, source: str) -> None:
+    troubles: list[str] = []
+    CheckpointLink(store, agent, source, troubles.append).fetch((), lambda cell: store.state_of(cell) != "ok")
+    if troubles:
+        raise NodeError(
+            f"{troubles[0].removeprefix(f'{source}: ')}. Mend that, or drop it with clean --force."
+        )
+
+
 class CheckpointLink:
     """Copies checkpoints over one login. Of the store it reads only the cells' names, which do not change."""
 
@@ -104,11 +113,11 @@ class CheckpointLink:
             soonest = min((self._due.get(cell, 0) for cell in self._running), default=math.inf)
             self._list_at = max(soonest, time.monotonic() + _SHORTEST_PAUSE)
 
-    def fetch(self, running: Container[int]) -> None:
+    def fetch(self, running: Container[int], is_wanted: Callable[[int], bool] = lambda _: True) -> None:
         """Takes what is better than our copies."""
         for cell, there in self._list().items():
             began, is_running = time.monotonic(), cell in running
-            if is_running and began < self._due.get(cell, 0):
+            if not is_wanted(cell) or (is_running and began < self._due.get(cell, 0)):
                 continue
             copy, is_current = _Copy(self._store, cell), True
             try:

@@ -1,5 +1,10 @@
 """A cell's `{checkpoint}` and `grace`, through every way in which an attempt can end."""
 
+import shutil
+
+import pytest
+
+from fabfile import Cluster, InputError
 from support import processes
 from support.sweeps import Trace, kill_pool
 from support.waiting import wait_until
@@ -125,3 +130,40 @@ def test_slurm_requeues_a_cell_at_the_time_limit_and_after_preemption(lan, start
     assert (trace.folder / "notified").read_text() == "1 s3cret n1\n"
     (row,) = trace.assert_complete(1)
     assert (row["attempts"], row["resumed"], kept(lan, "c0")) == (4, True, ["0", "1", "2"])
+
+
+def test_on_slurm_stop_allows_the_grace_and_a_task_that_cannot_get_on_is_not_requeued(lan, start_slurm):
+    trace, slurm = Trace(lan), start_slurm("n1", cpus=3)
+    lan.env["TOKEN"] = "s3cret"
+    # The site's KillWait is 2 s.
+    work = f"{LOAD}trap 'sleep 3; save stopped; exit 0' TERM; touch '{trace.folder}/ready'; sleep 600 & wait"
+    lan.write("idle.yaml", {"command": ": {checkpoint}; sleep 600", "grace": 60, "slurm": {"time": 1}})
+    lan.write("bare.yaml", {"command": "true", "pass_env": "TOKEN", "slurm": {"directives": "--export=NONE"}})
+    sweeps = trace.sweep(1, work, grace=60), "idle.yaml", "bare.yaml"
+    lan.run("scatter", "--engine", "slurm", "--detach", "--configs", *sweeps)
+    wait_until(lambda: (trace.folder / "ready").exists() and len(slurm.active_jobs()) == 1)
+    said = "".join(path.read_text() for path in lan.root.glob(".fabfleet/runs/*/slurm/arrays/*/0.out"))
+    assert "so it was not requeued" in said and "Slurm did not hand TOKEN to the job" in said
+    lan.run("stop")
+    assert (fetched(lan, "c0"), lan.rows(), slurm.active_jobs()) == (["stopped"], [], {})
+
+
+def test_a_function_has_one_too_and_clean_keeps_what_is_only_on_a_node(inside):
+    inside.add_local("a")
+    inside.write(
+        "cell.py",
+        "def count(checkpoint):\n"
+        "    done = len(list(checkpoint.iterdir()))\n"
+        "    (checkpoint / str(done)).touch()\n"
+        "    assert done == 2\n"
+        "    return done\n",
+    )
+    sweep = {"function": "cell.py:count", "name": "f", "retries": 1}
+    with pytest.raises(InputError, match="does not go with --engine dask"):
+        Cluster().scatter(sweep, engine="dask")
+    run = Cluster().scatter(sweep, wait=True, progress=False)
+    shutil.rmtree(run.folder / "checkpoints")
+    run.clean()
+    assert not list(inside.workdir("a").glob(".fabfleet/runs/*"))
+    (row,) = run.resume(wait=True, progress=False).rows()
+    assert (row["result"], row["resumed"]) == (2, True)

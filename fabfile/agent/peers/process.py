@@ -20,8 +20,10 @@ from ...protocol.peers.links import LinkSettings
 from ...protocol.peers.messages import CellOrders, Message, NodeReport
 from ...scheduling.cells import Cell
 from ...scheduling.peer import Peer
+from ..reservations import Reservations
 from ..session import Session
 from ..sweep.notify import announce_end
+from ..sweep.passed import accept_values
 from ..sweep.peer_files import CELLS, OVER, PROCESS, ROSTER, STATES, LeaseWatcher, peer_file
 from .cell_list import CellList
 from .messenger import Messenger
@@ -111,6 +113,7 @@ def main() -> None:
     folder, given = sys.argv[1], json.load(sys.stdin)
     locks.timeout = given["settings"]["timeout"] / 2
     process = PeerProcess(given["node"], folder, given["round"], given["settings"])
+    accept_values(Reservations(given["node"]["alias"]))  # for the pools that it starts
     try:
         about = {"owner": processes.identify(os.getpid()), "endpoint": process.messenger.listener.endpoint}
         write_json(peer_file(folder, PROCESS), about | {key: given[key] for key in ("round", "digest")})

@@ -121,6 +121,9 @@ def send(session: Session, folder: str, cell: int, have: dict[str, list[int]], i
     from ...common.folder_copy import send_folder
 
     path = _path(session, folder, cell)
+    if queue := session.kept.get("queue"):  # its next attempt may have begun since the last report
+        queue.journal.catch_up()
+        is_running = is_running or cell in queue.journal.running
     watch = session.kept.setdefault("saves", {}).setdefault(path, _SaveWatch(path))
     if _is_folder(path) and (not is_running or watch.is_between_saves()):
         frames = send_folder(path, have)

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from ...common import processes
 from ...common.errors import RefusedError, StuckError
-from ...common.files import remove_file
+from ...common.files import read_json, remove_file
 from ...protocol.request import handles
 from ...protocol.sweep.journal import RoundSettings
 from ...protocol.sweep.passed import VARIABLE, PassValues, names_in
@@ -47,7 +47,7 @@ def require_values(settings: RoundSettings) -> None:
 
 
 def accept_values(reservations: Reservations) -> None:
-    """From now on a controller can hand values to this pool."""
+    """From now on a controller can hand values to this pool, or to this peer."""
 
     def fetch(*_: object) -> None:
         import socket
@@ -66,9 +66,12 @@ def pass_values(session: Session, values: dict[str, str]) -> None:
     os.environ[VARIABLE] = json.dumps(values)
     if not (queue := session.kept.get("queue")):
         return
-    for pool in queue.pools:
-        if pool.get("version", FIRST_POOL_VERSION) > FIRST_POOL_VERSION:
-            _hand_over(pool["owner"], _socket_path(queue.reservations, pool["owner"][0]), session.timeout)
+    from .peer_files import PROCESS, peer_file
+
+    takers = [pool for pool in queue.pools if pool.get("version", FIRST_POOL_VERSION) > FIRST_POOL_VERSION]
+    peer = read_json(peer_file(queue.journal.folder, PROCESS))
+    for taker in filter(None, [*takers, peer]):
+        _hand_over(taker["owner"], _socket_path(queue.reservations, taker["owner"][0]), session.timeout)
 
 
 def _hand_over(pool: processes.Identity, path: str, timeout: float) -> None:
@@ -83,7 +86,7 @@ def _hand_over(pool: processes.Identity, path: str, timeout: float) -> None:
         listener.settimeout(0.2)
         while processes.is_alive(pool):
             if time.monotonic() > deadline:
-                raise StuckError(f"its pool (process {pool[0]}) does not take the values of pass_env")
+                raise StuckError(f"its process {pool[0]} does not take the values of pass_env")
             processes.send([pool[0]], _SIGNAL)
             with contextlib.suppress(socket.timeout, ConnectionError), listener.accept()[0] as link:
                 link.sendall(os.environ[VARIABLE].encode())

@@ -35,9 +35,14 @@ def clean(store: Store, outputs: Outputs, agent: AgentClient, source: str, force
             f"Fetch them as with collect --cell {name}, or drop them with clean --force."
         )
     folder, cursors = store.remote_folder(source), store.cursors.get(source, {})
-    freed = agent.call(
-        Clean(folder=folder, cursors=cursors, outputs=outputs.known(source), force=force, dry_run=dry_run)
-    )
+    request = Clean(folder=folder, cursors=cursors, outputs=outputs.known(source), force=force, dry_run=True)
+    if not force and any("needs_checkpoint" in file for file in store.header["recipes"]):
+        from ..checkpoints import fetch_before_cleaning
+
+        agent.call(request)  # which refuses while cells run
+        fetch_before_cleaning(store, agent, source)
+    request.dry_run = dry_run
+    freed = agent.call(request)
     settle(store, () if dry_run else left, "cleaned")
     return freed
 
