@@ -92,60 +92,63 @@ def test_it_survives_a_restart_of_the_node_and_a_parameter_of_that_name_wins(fle
     assert own["result"] == 7 and "resumed" not in own
 
 
-def test_slurm_requeues_a_cell_at_the_time_limit_and_after_preemption(lan, start_slurm):
-    trace = Trace(lan)
-    config = (
-        "PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\n"
-        "PartitionName=urgent Nodes=ALL PriorityTier=10\n"
-        "PartitionName=cancels Nodes=ALL PreemptMode=CANCEL"
-    )
-    slurm = start_slurm("n1", cpus=1, login="gate", config=config)
+SITE = """PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=requeues Nodes=n1
+PartitionName=cancels Nodes=n1 PreemptMode=CANCEL
+PartitionName=urgent Nodes=n1 PriorityTier=10
+PartitionName=other Nodes=n2"""
+
+
+def test_slurm_requeues_a_cell_at_the_time_limit_and_after_preemption_but_not_in_vain(lan, start_slurm):
+    """Two runs wait for Slurm side by side."""
+    trace, slurm = Trace(lan), start_slurm("n1", "n2", cpus=3, login="gate", config=SITE)
     lan.env["TOKEN"] = "s3cret"
     work = f"""{LOAD}[ "$TOKEN" = s3cret ] || exit 1
         n=$(cat "$saved" | wc -l); trap 'save $n; exit 0' TERM; touch '{trace.folder}'/ready-$n
         [ $n = 3 ] || {{ sleep 600 & wait; }}; cp "$saved" {{out}}"""
     notify = f"echo {{ok}} $TOKEN $(hostname) >> '{trace.folder}/notified'"
-    sweep = trace.sweep(1, work, grace="1m", slurm={"time": 1}, pass_env=["TOKEN"], notify=notify)
-    lan.run("scatter", "--engine", "slurm", "--detach", "--configs", sweep)
+    keys = {"grace": "1m", "pass_env": ["TOKEN"], "notify": notify}
+    sweep = trace.sweep(1, work, slurm={"time": 1, "partition": "requeues"}, **keys)
+    lan.run("scatter", "--run", "long", "--engine", "slurm", "--detach", "--configs", sweep)
     (task,) = slurm.jobs()
 
+    # This last save takes longer than the site's KillWait.
+    slow = f"{LOAD}trap 'sleep 3; save stopped; exit 0' TERM; touch '{trace.folder}/slow'; sleep 600 & wait"
+    lan.configure(slurm={"partition": "other"})
+    lan.write("slow.yaml", {"command": slow, "name": "slow", "grace": 60})
+    lan.write("idle.yaml", {"command": ": {checkpoint}; sleep 600", "grace": 60, "slurm": {"time": 1}})
+    lan.write("bare.yaml", {"command": "true", "pass_env": "TOKEN", "slurm": {"directives": "--export=NONE"}})
+    lan.run("scatter", "--engine", "slurm", "--detach", "--configs", "slow.yaml", "idle.yaml", "bare.yaml")
+
     def start_again(number, *changes):
-        saved = slurm.shared.glob("*/.fabfleet/runs/*/slurm/checkpoints/0/saved")
         wait_until(
             lambda: slurm.jobs()[task] == "PENDING" and (trace.folder / f"ready-{number - 1}").exists()
         )
-        assert len(next(saved).read_text().split()) == number
         slurm.run("scontrol", "update", f"JobId={task}", "TimeLimit=60", *changes)
         # Slurm would wait two minutes. It refuses a start within the second in which the last run ended.
         slurm.run("scontrol", "update", f"JobId={task}", "StartTime=now+2")
         wait_until((trace.folder / f"ready-{number}").exists, slurm.logs)
 
     start_again(1)
-    slurm.submit("true", "--partition=urgent")
-    start_again(2, "Partition=cancels")
-    slurm.submit("true", "--partition=urgent")
-    start_again(3)
-    wait_until(lambda: not slurm.active_jobs())
-    assert "notify was run on n1" in lan.run("collect").stderr
-    assert (trace.folder / "notified").read_text() == "1 s3cret n1\n"
-    (row,) = trace.assert_complete(1)
-    assert (row["attempts"], row["resumed"], kept(lan, "c0")) == (4, True, ["0", "1", "2"])
-
-
-def test_on_slurm_stop_allows_the_grace_and_a_task_that_cannot_get_on_is_not_requeued(lan, start_slurm):
-    trace, slurm = Trace(lan), start_slurm("n1", cpus=3)
-    lan.env["TOKEN"] = "s3cret"
-    # The site's KillWait is 2 s.
-    work = f"{LOAD}trap 'sleep 3; save stopped; exit 0' TERM; touch '{trace.folder}/ready'; sleep 600 & wait"
-    lan.write("idle.yaml", {"command": ": {checkpoint}; sleep 600", "grace": 60, "slurm": {"time": 1}})
-    lan.write("bare.yaml", {"command": "true", "pass_env": "TOKEN", "slurm": {"directives": "--export=NONE"}})
-    sweeps = trace.sweep(1, work, grace=60), "idle.yaml", "bare.yaml"
-    lan.run("scatter", "--engine", "slurm", "--detach", "--configs", *sweeps)
-    wait_until(lambda: (trace.folder / "ready").exists() and len(slurm.active_jobs()) == 1)
-    said = "".join(path.read_text() for path in lan.root.glob(".fabfleet/runs/*/slurm/arrays/*/0.out"))
+    wait_until(lambda: (trace.folder / "slow").exists() and len(slurm.active_jobs()) == 2)
+    said = "".join(path.read_text() for path in slurm.shared.glob("*/.fabfleet/runs/*/slurm/arrays/*/0.out"))
     assert "so it was not requeued" in said and "Slurm did not hand TOKEN to the job" in said
-    lan.run("stop")
-    assert (fetched(lan, "c0"), lan.rows(), slurm.active_jobs()) == (["stopped"], [], {})
+    stopping = lan.start("stop", "--run", "latest")
+
+    slurm.submit("true", "--partition=urgent", "--cpus-per-task=3")
+    start_again(2, "Partition=cancels")
+    slurm.submit("true", "--partition=urgent", "--cpus-per-task=3")
+    start_again(3)
+    stopping.finish()
+    assert (fetched(lan, "slow"), lan.rows()) == (["stopped"], [])
+
+    wait_until(lambda: not slurm.active_jobs())
+    assert "notify was run on n1" in lan.run("collect", "--run", "long").stderr
+    assert (trace.folder / "notified").read_text() == "1 s3cret n1\n"
+    (row,) = trace.assert_complete(1, "long")
+    assert (row["attempts"], row["resumed"]) == (4, True)
+    assert (lan.root / "results/long/cells/c0/saved").read_text().split() == ["0", "1", "2"]
 
 
 def test_a_function_has_one_too_and_clean_keeps_what_is_only_on_a_node(inside):

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from ...common import processes
 from ...common.errors import RefusedError, StuckError
-from ...common.files import read_json, remove_file
+from ...common.files import remove_file
 from ...protocol.request import handles
 from ...protocol.sweep.journal import RoundSettings
 from ...protocol.sweep.passed import VARIABLE, PassValues, names_in
@@ -66,12 +66,11 @@ def pass_values(session: Session, values: dict[str, str]) -> None:
     os.environ[VARIABLE] = json.dumps(values)
     if not (queue := session.kept.get("queue")):
         return
-    from .peer_files import PROCESS, peer_file
+    from .peer_files import peer_process
 
-    takers = [pool for pool in queue.pools if pool.get("version", FIRST_POOL_VERSION) > FIRST_POOL_VERSION]
-    peer = read_json(peer_file(queue.journal.folder, PROCESS))
-    for taker in filter(None, [*takers, peer]):
-        _hand_over(taker["owner"], _socket_path(queue.reservations, taker["owner"][0]), session.timeout)
+    pools = (pool for pool in queue.pools if pool.get("version", FIRST_POOL_VERSION) > FIRST_POOL_VERSION)
+    for taker in filter(None, [*(pool["owner"] for pool in pools), peer_process(queue.journal.folder)]):
+        _hand_over(taker, _socket_path(queue.reservations, taker[0]), session.timeout)
 
 
 def _hand_over(pool: processes.Identity, path: str, timeout: float) -> None:
