@@ -107,8 +107,6 @@ def _read_round(engine: Engine, configs: list[Value], options: Options) -> Round
     limit = options.optional("max-failures", Value.count)
     round = Round.read(engine, configs, no_sync="no-sync" in options, detach="detach" in options)
     round.max_failures = limit
-    if limit and "detach" in options:
-        engine.say("Warning: --max-failures stops the run only while watch is attached.")
     return round
 
 

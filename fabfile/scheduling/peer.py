@@ -250,7 +250,7 @@ class Peer:
         elif reply["kind"] == "report" and self.balancer:
             report, queue = reply["report"], reply["report"]["queue"]
             self.balancer.report(alias, report, now)
-            if queue["stopped"]:  # by a release that knows no peers
+            if queue["stopped"]:  # by --max-failures, or by a release that knows no peers
                 self.has_ended = self.is_round_over = True
             if alias == self.alias:
                 self._passed_here += [cell for cell, ok, _ in report["ended"] if ok]

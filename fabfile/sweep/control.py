@@ -92,6 +92,8 @@ def drive_sweep(
         try:
             if not store.is_stopped:
                 failures = engine.drive(store, sync, _Ticker(store, show, watch), detach=detach)
+                if "max_failures" in store.header:
+                    watch.check(store.counts().failed)
         except KeyboardInterrupt:
             interrupted = True
             store.reload_records()

@@ -34,7 +34,7 @@ class FailureWatch:
             self._is_early = False
             self._explain(failed, goes_on=bool(store.open_cells()) and not (must_stop or store.is_stopped))
         if must_stop:
-            if store.open_cells() and not store.is_stopped:
+            if store.open_cells():
                 self._say(
                     f"Stopping the run, since --max-failures is {self._limit:,} and {len(failed):,} failed."
                 )

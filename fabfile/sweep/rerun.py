@@ -135,6 +135,7 @@ def begin(store: Store, original: Store, old: OldRound) -> None:
     header["recipes"] = [file.copy() for file in header["recipes"]]
     for file in header["recipes"]:
         file.pop("notify", None)
+        file.pop("max_failures", None)
     header["round"] = store.round + 1
     header["engine"] = old.engine.settings
     header["digest"] = code.name

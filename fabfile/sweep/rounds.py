@@ -87,6 +87,7 @@ class Round:
             header["only"] = sorted({*subset.chosen, *subset.under_way})
         if self.max_failures:
             header["max_failures"] = self.max_failures
+            header["recipes"] = [{**file, "max_failures": self.max_failures} for file in header["recipes"]]
         if self.lock:
             keep_lock(store, header, self.lock)
         if store.round:

@@ -33,3 +33,14 @@ def test_max_failures_stops_each_round_that_has_it(fleet, trace):
     trace.open()
     assert "Stopping" not in fleet.run("resume", "--max-failures", 3, expect=1).stderr
     assert [row["status"] for row in fleet.rows()].count("ok") == 4
+
+
+def test_a_node_stops_by_itself_when_nobody_watches(fleet, trace):
+    fleet.add_local("here", slots=1)
+    trace.sweep(200, f"{trace.gate()}; exit 3", retries=1)
+    fleet.run("scatter", "--configs", "sweep.yaml", "--max-failures", 2, "--detach")
+    trace.open()
+    fleet.assert_no_processes()
+    assert "Stopping the run" in fleet.run("watch", expect=1).stderr
+    assert [(row["status"], row["attempts"]) for row in fleet.rows()] == [("failed", 2)] * 2
+    assert run_info(fleet)["state"] == "stopped"

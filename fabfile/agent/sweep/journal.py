@@ -58,6 +58,8 @@ class Journal:
         self.end = 0
         self.rounds: dict[int, RoundSettings] = {}
         self.stopped_round = 0
+        self._failures: dict[int, int] = {}
+        """By round that has `max_failures`, the cells that have failed for good."""
         self.refusals: dict[int, str] = {}
         """By round, why its function cannot be called here."""
         self.queued: dict[int, int] = {}
@@ -310,6 +312,16 @@ class Journal:
                 self.reruns[key] = self.reruns.get(key, 0) + 1
             self._queue(self.cell_at(started.offset), started.offset)
         self.cancelled.discard(cell)
+        if record["status"] != "ok" and not record["again"]:
+            self._count_failure(record["round"])
+
+    def _count_failure(self, round: int) -> None:
+        """The node stops by itself, since cells may fail much faster than a controller hears of it."""
+        files = self.rounds[round]["configs"] if round == max(self.rounds, default=None) else ()
+        if limit := next((file.get("max_failures") for file in files if file), None):
+            self._failures[round] = self._failures.get(round, 0) + 1
+            if self._failures[round] == limit:
+                self._apply(("stop", round))
 
 
 def new_start(cell: int, slot: int) -> Start:

@@ -45,6 +45,8 @@ class _OptionalFileSettings(TypedDict, total=False):
     pass_env: list[str]
     """Only the names. See passed.py."""
     notify: CommandSpec
+    max_failures: int
+    """So many failed cells of the round in one journal count as a `stop`."""
 
 
 class FileSettings(_OptionalFileSettings):

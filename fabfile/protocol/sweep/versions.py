@@ -20,7 +20,9 @@ def pool_version_needed(settings: RoundSettings) -> int:
     files = [file for file in settings["configs"] if file]
     if any("result_file" in file or "collect" in file for file in files):
         return 2
-    if any(file.keys() & {"needs_checkpoint", "grace", "pass_env", "notify"} for file in files):
+    if any(
+        file.keys() & {"needs_checkpoint", "grace", "pass_env", "notify", "max_failures"} for file in files
+    ):
         return 2
     if any("function" in file for file in files):
         return 2
