@@ -9,6 +9,9 @@ from .cells import Cell, Needs
 
 Shares = dict[str, list[int]]
 """By alias, the numbers of a node's cells, costliest first."""
+_MOST_PAIRS = 500_000
+"""Of a cell and a node, that `_even_use` weighs in about a second."""
+_POWER = 12
 
 
 @dataclass
@@ -84,6 +87,15 @@ def plan(cells: Sequence[Cell], numbers: Iterable[int], nodes: Sequence[Capacity
     kinds = {cells[number].needs for number in numbers}
     fitting = {needs: [node for node in nodes if node.lanes(needs)] for needs in kinds}
     numbers = [number for number in numbers if fitting[cells[number].needs]]
+    # With few cells, it matters more when each one ends.
+    is_long = 4 * sum(node.slots for node in nodes) <= len(numbers) <= _MOST_PAIRS / max(1, len(nodes))
+    if (
+        is_long
+        and nodes
+        and len({needs.memory for needs in kinds}) > 1
+        and all(node.memory for node in nodes)
+    ):
+        return _even_use(cells, numbers, nodes, fitting)
     plans = [_earliest_finish(cells, numbers, nodes, fitting), least_load(cells, numbers, nodes)]
     return min(plans, key=lambda shares: finish_of(cells, shares, nodes))
 
@@ -117,6 +129,36 @@ def _earliest_finish(
         timeline.add(cell)
         shares[timeline.node.alias].append(number)
         heapq.heapreplace(best, (timeline.next_start(cell.needs), slowness, position, timeline))
+    return shares
+
+
+def _even_use(
+    cells: Sequence[Cell], numbers: list[int], nodes: Sequence[Capacity], fitting: dict[Needs, list[Capacity]]
+) -> Shares:
+    """For cells of mixed memory: the big ones go where there is most memory for each slot.
+
+    A node's slots, memory and GPUs each have a time for which they are booked. A cell goes where it adds least
+    to a high power of those times, so what is scarce on a node grows dear there.
+    """
+    shares: Shares = {node.alias: [] for node in nodes}
+    unit = sum(_weight(cells[number]) for number in numbers) + max(node.busy_until for node in nodes)
+    booked = {node.alias: [node.busy_until / unit] * 3 for node in nodes}
+
+    def with_cell(node: Capacity, cell: Cell) -> list[float]:
+        needs, duration = cell.needs, _weight(cell) / unit / node.speed
+        parts = needs.slots / node.slots, needs.memory / node.memory, needs.gpus / (node.gpus or 1)
+        return [time + duration * part for time, part in zip(booked[node.alias], parts)]
+
+    def price(node: Capacity, cell: Cell) -> float:
+        pairs = zip(with_cell(node, cell), booked[node.alias])
+        return sum(after**_POWER - before**_POWER for after, before in pairs)
+
+    # Sizes come in no order, or the first nodes would get only the big cells.
+    for number in sorted(numbers, key=lambda n: (-cells[n].cost, n * 0.618034 % 1)):
+        cell = cells[number]
+        best = min(fitting[cell.needs], key=lambda node: price(node, cell))
+        booked[best.alias] = with_cell(best, cell)
+        shares[best.alias].append(number)
     return shares
 
 

@@ -188,13 +188,17 @@ def test_slurm_is_asked_for_the_memory(lan, start_slurm):
     trace.assert_complete(3)
 
 
-def test_our_own_dask_cluster_packs_by_memory(lan):
+def test_our_own_dask_cluster_packs_by_memory_and_spares_a_drained_node(lan):
     trace = Trace(lan)
     lan.configure(defaults={"python": sys.executable})
     lan.add_node("a", slots=2, memory="3G", gpus=1)
-    lan.run("scatter", "--engine", "dask", "--configs", trace.sweep(3, "sleep 0.3", memory="2G", gpus=0.5))
+    lan.add_node("b", slots=2, gpus=1)
+    lan.run("drain", "--nodes", "b")
+    done = lan.run(
+        "scatter", "--engine", "dask", "--configs", trace.sweep(3, "sleep 0.3", memory="2G", gpus=0.5)
+    )
     trace.assert_complete(3)
-    assert trace.most_at_once() == {"a": 1}
+    assert trace.most_at_once() == {"a": 1} and "b: it is drained" in done.stderr
 
 
 def test_cells_ask_another_dask_cluster_for_the_memory_that_it_offers(lan):

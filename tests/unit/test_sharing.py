@@ -21,7 +21,7 @@ from fabfile.protocol.resources import Resources
 from fabfile.protocol.sweep.journal import QueuedCell, add_event
 from fabfile.scheduling.allocate import Owner, Room
 from fabfile.scheduling.cells import Needs
-from fabfile.scheduling.plan import Capacity
+from fabfile.scheduling.plan import Capacity, plan
 from fabfile.scheduling.scheduler import Scheduler
 from fabfile.scheduling.speed_model import SpeedModel
 from fabfile.sweep.cells import Cell
@@ -123,6 +123,18 @@ def test_mixed_cells_are_packed_closely(tmp_path, slots, memory):
     bound = max(sum(cost for cost, _ in cells) / slots, sum(cost * size for cost, size in cells) / memory / G)
     ratio = run_queue(tmp_path, cells, slots, memory * G)[1] / bound
     assert ratio < 1.12
+
+
+def test_big_cells_go_to_the_node_with_most_memory_for_each_slot(tmp_path):
+    sizes = [(2, (1 + n // 40) * G) for n in range(320)]
+    cells = [Cell("f", n, {}, 0, "", cost, Needs(memory=size)) for n, (cost, size) in enumerate(sizes)]
+    nodes = [Capacity("roomy", 4, memory=32 * G), Capacity("wide", 12, memory=40 * G)]
+    shares = plan(cells, range(320), nodes)
+    for each in nodes:
+        (folder := tmp_path / each.alias).mkdir()
+        assert (
+            run_queue(folder, [sizes[n] for n in shares[each.alias]], each.slots, each.memory)[1] <= 1.15 * 40
+        )
 
 
 def test_small_cells_fill_the_gap_before_a_big_one_but_do_not_starve_it(tmp_path):

@@ -34,6 +34,7 @@ from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import RoundSettings, read_queued_cell
 from ...protocol.sweep.status import AttemptView
 from ..deploy.snapshot import complete, unpack_into
+from ..availability import why_closed
 from ..reservations import Reservations
 from ..session import core_count
 from .batch import write_batch
@@ -89,6 +90,8 @@ def run_cell(worker: Any, key: str, task: str, bundle: RoundBundle, queued_cell:
         values={"python": sys.executable},
     )
     if workspace.own_node:
+        if why := why_closed(Reservations(name), workspace.own_node["sharing"]):
+            return "", name, why
         settings = {**settings, **workspace.own_node["sharing"]}
     write_batch(folder, settings, [json.loads(queued_cell)])
     # On our own nodes the usual reservations are used, so that other runs there share the slots.

@@ -44,7 +44,10 @@ class RoundBundle(TypedDict):
 
 
 FinishedTask = tuple[str, str, str]
-"""A worker's address, its name, and the folder to ask it for."""
+"""A worker's address, its name, and the folder to ask it for.
+
+A node that starts no cell for now gives no address, and the reason in place of the folder.
+"""
 
 LiveAttempts = dict[str, tuple[int, int, str]]
 """By running attempt: its cell, its log's size, and the end of that log as Latin-1."""

@@ -6,7 +6,7 @@ import os
 import queue
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ....common.files import remove_file, write_json
@@ -34,6 +34,7 @@ from ..base import Progress, Tick
 
 LIVE_FILE = "live.json"
 """While a controller is attached: it holds the last answers to `Peek`, for `status` and `logs`."""
+_CLOSED_SECONDS = 10
 _MOST_IN_FLIGHT = 4000
 _LEAVE_SECONDS = 30
 
@@ -85,8 +86,14 @@ class Feeder:
         self._in_flight: dict[Any, int] = {}
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._losses: Counter[int] = Counter()
+        self._nodes: Collection[str] = ()
+        self._closed: dict[str, float] = {}
+        """Until when each node that has handed a cell back gets no other."""
+        self._postponed: list[int] = []
 
-    def run(self, tick: Tick) -> None:
+    def run(self, tick: Tick, nodes: Collection[str] = ()) -> None:
+        """`nodes` are the workers of our own cluster."""
+        self._nodes = nodes
         store, live = self._store, str(self._store.run.state / LIVE_FILE)
         began, total, peek_at = time.monotonic(), len(self._waiting), 0.0
         running: list[AttemptView] = []
@@ -96,11 +103,13 @@ class Feeder:
                 if store.dropped.catch_up():
                     self._cancel_dropped()
                 self._submit()
-                if not self._in_flight:
+                if not self._in_flight and not self._postponed:
                     return
                 self._take_finished()
                 if time.monotonic() >= peek_at:
                     peek_at = time.monotonic() + 1
+                    self._waiting += reversed(self._postponed)
+                    self._postponed = []
                     attempts = {
                         k: v
                         for tails in self._ask(Peek(key=self._key)).values()
@@ -110,7 +119,7 @@ class Feeder:
                     found = self._ask(ListRunning(key=self._key)).values()
                     running = [view for views in found for view in views or ()]
                     self._cancel(lambda number: self._placement(number) is None)
-                left = len(self._waiting) + len(self._in_flight)
+                left = len(self._waiting) + len(self._postponed) + len(self._in_flight)
                 seconds_left = (time.monotonic() - began) * left / (total - left) if left < total else None
                 tick(Progress(len(running), seconds_left, attempts=running))
         finally:
@@ -139,6 +148,12 @@ class Feeder:
             number = self._waiting.pop()
             if (restrictions := self._placement(number)) is None:
                 continue
+            if closed := {name for name, until in self._closed.items() if until > time.monotonic()}:
+                workers = [name for name in restrictions.get("workers", self._nodes) if name not in closed]
+                if not workers:
+                    self._postponed.append(number)
+                    continue
+                restrictions = {**restrictions, "workers": workers}
             names = {
                 "key": self._key,
                 "bundle": self._bundle,
@@ -152,6 +167,7 @@ class Feeder:
     def _cancel_dropped(self) -> None:
         dropped = self._store.dropped.cells
         self._waiting = [number for number in self._waiting if number not in dropped]
+        self._postponed = [number for number in self._postponed if number not in dropped]
         self._cancel(dropped.__contains__)
 
     def _cancel(self, is_unwanted: Callable[[int], bool]) -> None:
@@ -172,7 +188,10 @@ class Feeder:
             try:
                 task: FinishedTask = future.result(timeout=5)
                 address, name, folder = task
-                by_worker[address, name][folder] = number
+                if address:
+                    by_worker[address, name][folder] = number
+                else:
+                    self._take_back(number, name, folder)
             except Exception as error:  # Dask gave up on it, or its worker died with the answer
                 self._try_again(number, str(error).partition("\n")[0] or type(error).__name__)
             future.release()
@@ -180,6 +199,12 @@ class Feeder:
             self._fetch(address, name, list(folders))
             for number in filter(self._store.is_open, folders.values()):
                 self._try_again(number, f"{name} was lost before it handed the result over")
+
+    def _take_back(self, number: int, node: str, why: str) -> None:
+        if node not in self._closed:
+            self._say(f"{node}: {why}")
+        self._closed[node] = time.monotonic() + _CLOSED_SECONDS
+        self._waiting.append(number)
 
     def _try_again(self, number: int, why: str) -> None:
         self._losses[number] += 1

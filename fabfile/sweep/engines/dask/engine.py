@@ -100,7 +100,7 @@ class DaskEngine(Engine):
             self.inventory, nodes, lambda agent: environment.prepare(agent, sync, None), self.say
         )
         with cluster.running() as address, self._client(address, cluster.security) as client:
-            Feeder(client, store, code, {}, _placement(store, cluster), self.say).run(tick)
+            Feeder(client, store, code, {}, _placement(store, cluster), self.say).run(tick, cluster.sizes)
         return cluster.failures
 
     @contextlib.contextmanager
@@ -175,11 +175,15 @@ class DaskEngine(Engine):
 
 
 def _foreign_placement(store: Store, client: Any) -> Placement:
-    """Cells ask for the resource MEMORY, as Dask's manual calls it, only where workers offer it."""
+    """Cells ask for the resource MEMORY, in either case, only where workers offer it."""
     largest = max(map(store.cells.__getitem__, store.open_cells()), key=lambda cell: cell.needs.memory)
     workers = client.sync(client.scheduler.identity)["workers"].values() if largest.needs.memory else ()
-    if not (most := max((worker["resources"].get("MEMORY", 0) for worker in workers), default=0)):
+    offers = [
+        offer for each in workers for offer in each["resources"].items() if offer[0].upper() == "MEMORY"
+    ]
+    if not offers:
         return lambda _: {}
+    name, most = max(offers, key=lambda offer: offer[1])
     if largest.needs.memory * 2**20 > most:
         raise InputError(
             f"{largest.config}: cell {largest.index} needs {memory_text(largest.needs.memory)} of memory, "
@@ -188,7 +192,7 @@ def _foreign_placement(store: Store, client: Any) -> Placement:
 
     def place(number: int) -> dict[str, Any]:
         memory = store.cells[number].needs.memory
-        return {"resources": {"MEMORY": memory * 2**20}} if memory else {}
+        return {"resources": {name: memory * 2**20}} if memory else {}
 
     return place
 
