@@ -26,8 +26,8 @@ def test_a_pool_skips_the_fields_and_events_that_it_does_not_know(tmp_path):
     round = {"round": 1, "code": str(tmp_path), "configs": [file], "slots": 1, "gpus": [], "later": 1}
     round |= {"cores": 1, "env": {}, "values": {}}
     events = [["format", 1, "later"], ["round", round, "later"], ["later", [0, 1]], [], {"later": 1}]
-    events += [add(0, "later", {"and": "more"}), add(1), ["start", 1, "1-lost", 0.0, 0, "later"]]
-    events += [["since", POOL_VERSION, add(2, "later")], ["since", POOL_VERSION + 1, add(3)]]
+    events += [add(0, 0, "later", {"and": "more"}), add(1), ["start", 1, "1-lost", 0.0, 0, "later"]]
+    events += [["since", POOL_VERSION, add(2, 0, "later")], ["since", POOL_VERSION + 1, add(3)]]
     events += [add(4), ["drop", [4], POOL_VERSION], add(5), ["drop", [5], POOL_VERSION + 1]]
     write_journal(tmp_path, events)
     pool = [sys.executable, "-c", "from fabfleet.agent.sweep.batch import main; main()"]

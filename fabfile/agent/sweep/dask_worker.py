@@ -33,8 +33,8 @@ from ...protocol.sweep.dask_worker import (
 from ...protocol.sweep.delivery import KnownOutputs
 from ...protocol.sweep.journal import RoundSettings, read_queued_cell
 from ...protocol.sweep.status import AttemptView
-from ..deploy.snapshot import complete, unpack_into
 from ..availability import why_closed
+from ..deploy.snapshot import complete, unpack_into
 from ..reservations import Reservations
 from ..session import core_count
 from .batch import write_batch
