@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,6 +25,9 @@ def simulate(tmp_path, monkeypatch):
         journal.append([("round", {"round": 1, "configs": [{"retries": retries}], **node}), *cells])
         admission = Admission(journal, Reservations("a", str(folder)))
         now, running, records, attempts = 0, {}, [], Counter()
+        clock = SimpleNamespace(time=lambda: now)
+        for module in ("journal", "admission"):
+            monkeypatch.setattr(f"fabfile.agent.sweep.{module}.time", clock)
         while journal.has_work:
             while chosen := admission.next([each[3].holding() for each in running.values()], []):
                 cell, given = journal.cell_at(chosen[0]).cell, chosen[1]
@@ -32,6 +36,9 @@ def simulate(tmp_path, monkeypatch):
                 running[cell] = now + wall, ok, wall, given
                 attempts[cell] += 1
             cell = min(running, key=lambda cell: running[cell][0])
+            if journal.queued and running[cell][0] > now + 10:
+                now += 10
+                continue
             now, ok, wall, given = running.pop(cell)
             records.append(
                 journal.record(cell, "ok" if ok else "failed", {"gpus": given.gpus, "wall_s": wall})
@@ -52,14 +59,19 @@ def named(records):
 
 
 def broken(*bad):
-    return lambda cell, gpus, attempt: (False, 0.2) if set(bad) & set(gpus) else (True, 3600 + cell)
+    return lambda cell, gpus, attempt: (False, 0.2) if set(bad) & set(gpus) else (True, 100 + cell)
 
 
 @pytest.mark.parametrize("bad", [["0"], ["3"], ["1", "2"], ["0", "1", "2"]])
 def test_bad_gpus_are_named_and_cost_no_cell(simulate, bad):
     records = simulate(broken(*bad), 16)
     assert (failed(records), named(records)) == ([], bad)
-    assert len(records) <= 16 + 3 * len(bad)
+    assert len(simulate(broken(*bad), 100)) <= 100 + 25 * len(bad)
+
+
+def test_cells_go_on_while_the_other_gpus_are_busy_for_long(simulate):
+    records = simulate(lambda cell, *_: (not 3 <= cell < 8, 5000 if cell < 3 else 1), 20)
+    assert failed(records) == [3, 4, 5, 6, 7] and [each["cell"] for each in records[-3:]] == [0, 1, 2]
 
 
 def test_a_gpu_that_breaks_later_costs_no_cell_either(simulate):

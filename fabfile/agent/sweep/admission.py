@@ -91,7 +91,7 @@ class Admission:
 
     def _bad_gpus(self, needed: float) -> set[str]:
         """A cell that cannot do without them gets them all the same, and so fails rather than waits for good."""
-        bad = self._journal.gpu_trials.left_out() if needed else set()
+        bad = self._journal.gpu_trials.left_out(time.time()) if needed else set()
         return bad if bad and len(set(self.node["gpus"]) - bad) >= needed else set()
 
     def _send_retries_elsewhere(

@@ -303,7 +303,9 @@ class Journal:
         runs_again = record["again"] and cell not in self.cancelled
         if "gpus" in record and record["status"] not in ("stopped", "lost"):
             is_ok, is_trial = record["status"] == "ok", runs_again and "gpu_trial" in record
-            self.gpu_trials.note(cell, record["gpus"], is_ok, record.get("wall_s", 0), is_trial)
+            self.gpu_trials.note(
+                cell, record["gpus"], is_ok, record["started"], record.get("wall_s", 0), is_trial
+            )
             self.failed_on.pop(cell, None)
             self.failed_on.update({cell: tuple(record["gpus"])} if runs_again else {})
         if started and runs_again:
