@@ -14,7 +14,7 @@ from .measure import Entry, Scoreboard
 from .rig import Rig, proc_figure, rig
 
 _LOSS_AFTER = 12
-_WINDOW = 30
+_WINDOW = 20
 
 
 def _bound(costs: list[int], without: str | None = None) -> float:

@@ -57,6 +57,8 @@ class Balancer:
         self._restarted: set[int] = set()
         self._idle: set[str] = set()
         """The nodes that have found nothing to take since the last review."""
+        self._knows_all = False
+        """Whether every node has reported or is lost, and the cells that none of them has are open too."""
         self._stuck_since: float | None = None
         self._passed_elsewhere: list[Outcome] = []
         for alias in last_words.keys() & self._nodes.keys():
@@ -65,10 +67,8 @@ class Balancer:
                 self._note_result(alias, cell, True)
         speeds = SpeedModel(roster["speeds"])
         speeds.pin(roster["given_speeds"])
-        open_cells = (cell for cell, state in enumerate(states) if state == OPEN)
-        self.scheduler = Scheduler(
-            cells, open_cells, speeds, set(map(str, roster["priced"])), roster["timeout"]
-        )
+        # A cell is opened when a node reports it, which takes far less memory than opening all at once.
+        self.scheduler = Scheduler(cells, (), speeds, set(map(str, roster["priced"])), roster["timeout"])
         self.scheduler.reopen = self._reopen
         for alias, member in roster["members"].items():
             size: dict[str, Any] = {
@@ -104,7 +104,8 @@ class Balancer:
         node.cursor = report["cursor"]
         running = [cell for cell, _ in queue["running"]]
         for cell in (*queue["queued"], *queue["held"], *running):
-            if self.states[cell] == OUTSIDE:  # it came here after the controller's last word
+            # One that counts as OUTSIDE has come here since the controller's last word.
+            if self.states[cell] in (OPEN, OUTSIDE) and cell not in scheduler.transfers.owner:
                 self.states[cell] = OPEN
                 scheduler.open(cell)
         node.begun.update(running, report["pinned"])
@@ -141,6 +142,11 @@ class Balancer:
 
     def review(self, now: float) -> None:
         scheduler = self.scheduler
+        if not self._knows_all and not any(state.awaited for state in scheduler.nodes.values()):
+            self._knows_all = True
+            for cell, state in enumerate(self.states):
+                if state == OPEN and cell not in scheduler.transfers.owner:
+                    scheduler.open(cell)
         scheduler.review(now)
         scheduler.finished(self._passed_elsewhere)
         lost = [alias for alias, state in scheduler.nodes.items() if state.link is Link.LOST]
@@ -148,10 +154,9 @@ class Balancer:
             self._restarted |= self._nodes[alias].begun
             self._nodes[alias].begun = set()
         stranding = [alias for alias in lost if self._nodes[alias].has_results]
-        is_planned = not any(state.awaited for state in scheduler.nodes.values())
         if (
             stranding
-            and is_planned
+            and self._knows_all
             and (not scheduler.transfers.owner or any(map(scheduler.is_idle, self._idle)))
         ):
             self._run_again(stranding)
@@ -173,9 +178,13 @@ class Balancer:
         """Whether every result lies on a node that answers, or nothing more can be done."""
         if self._stuck_since is not None:
             return now - self._stuck_since > self._patience
-        return self.scheduler.is_done and all(
-            state.link is Link.UP or (state.link is Link.LOST and not self._nodes[alias].has_results)
-            for alias, state in self.scheduler.nodes.items()
+        return (
+            self._knows_all
+            and self.scheduler.is_done
+            and all(
+                state.link is Link.UP or (state.link is Link.LOST and not self._nodes[alias].has_results)
+                for alias, state in self.scheduler.nodes.items()
+            )
         )
 
     def seconds_queued(self, alias: str) -> float:

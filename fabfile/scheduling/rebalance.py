@@ -25,7 +25,8 @@ class Load:
     """The cells that a node owns."""
 
     node: Capacity
-    waiting: dict[Needs, set[int]] = field(default_factory=dict)
+    waiting: dict[Needs, dict[int, None]] = field(default_factory=dict)
+    """The cells of each kind are keys of a dict, which takes less memory than a set."""
     backlog: float = 0.0
     """The cost of the waiting cells, each times its share."""
     running: dict[int, float] = field(default_factory=dict)
@@ -40,14 +41,14 @@ class Load:
         return 1 / (self.node.lanes(needs) or 1)
 
     def enqueue(self, number: int, cell: Cell) -> None:
-        waiting = self.waiting.setdefault(cell.needs, set())
+        waiting = self.waiting.setdefault(cell.needs, {})
         if number not in waiting:
-            waiting.add(number)
+            waiting[number] = None
             self.backlog += cell.cost * self.share(cell.needs)
 
     def dequeue(self, number: int, cell: Cell) -> None:
         if number in self.waiting.get(cell.needs, ()):
-            self.waiting[cell.needs].remove(number)
+            del self.waiting[cell.needs][number]
             self.backlog = max(0.0, self.backlog - cell.cost * self.share(cell.needs)) if self.count else 0.0
 
     @property
@@ -91,7 +92,7 @@ class Forecast:
             return 0
         return min((self.remaining(load, number) for number in load.running), default=math.inf)
 
-    def _offers(self, giver: Load, numbers: set[int]) -> Iterator[tuple[float, int, Load]]:
+    def _offers(self, giver: Load, numbers: Iterable[int]) -> Iterator[tuple[float, int, Load]]:
         """Costliest first. They are made one at a time, since a queue may be long and few are taken."""
         ordered = sorted(numbers)
         ordered.sort(key=lambda number: self._cells[number].cost, reverse=True)
@@ -114,7 +115,7 @@ class Forecast:
             (giver, numbers)
             for giver in others
             for needs, numbers in giver.waiting.items()
-            if not numbers <= giver.pinned and taker.node.lanes(needs)
+            if numbers and not giver.pinned >= numbers.keys() and taker.node.lanes(needs)
         ]
         offers = heapq.merge(*(self._offers(*each) for each in queues), key=lambda o: o[:2], reverse=True)
         finishes = {id(giver): self.finish(giver) for giver, _ in queues}

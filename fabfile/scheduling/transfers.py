@@ -36,7 +36,9 @@ class CellTransfers:
         self.owner: dict[int, str | None] = dict.fromkeys(open_cells)
         self.copies: dict[str, dict[int, Copy]] = defaultdict(dict)
         self.to_review: dict[str, set[int]] = defaultdict(set)
-        self._holders: dict[int, tuple[str, ...]] = {}
+        self._holders: list[tuple[str, ...]] = []
+        """By cell, the nodes that have a copy. Equal tuples are shared, to keep a large run small."""
+        self._shared: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._takes_cells = takes_cells
 
     def assign(self, cell: int, alias: str | None) -> None:
@@ -49,21 +51,28 @@ class CellTransfers:
         self.review(cell)
 
     def observe(self, alias: str, cell: int, copy: Copy | None) -> None:
-        others = tuple(holder for holder in self._holders.pop(cell, ()) if holder != alias)
+        others = tuple(holder for holder in self._holders_of(cell) if holder != alias)
         if copy is None:
             self.copies[alias].pop(cell, None)
             self.to_review[alias].discard(cell)  # or every finished cell would wake its node's thread
         else:
             self.copies[alias][cell] = copy
-        if others or copy:
-            self._holders[cell] = (*others, alias) if copy else others
+        holders = (*others, alias) if copy else others
+        if cell >= len(self._holders):
+            self._holders += [()] * (cell + 1 - len(self._holders))
+        self._holders[cell] = self._shared.setdefault(holders, holders)
         if copy is not Copy.CHANGING:
             self.review(cell)
 
+    def _holders_of(self, cell: int) -> tuple[str, ...]:
+        return self._holders[cell] if cell < len(self._holders) else ()
+
     def review(self, cell: int) -> None:
-        owner, holders = self.owner.get(cell), self._holders.get(cell, ())
+        owner, holders = self.owner.get(cell), self._holders_of(cell)
         is_settled = holders == (owner,) and self.copies[holders[0]][cell] is not Copy.HELD
-        if not is_settled:
+        if is_settled:
+            self.to_review[holders[0]].discard(cell)
+        else:
             for alias in (*holders, owner) if owner else holders:
                 self.to_review[alias].add(cell)
 
@@ -85,9 +94,7 @@ class CellTransfers:
         if owner is None:
             return None
         if owner == alias:
-            could_start = any(
-                self.copies[other][cell] is not Copy.HELD for other in self._holders.get(cell, ())
-            )
+            could_start = any(self.copies[other][cell] is not Copy.HELD for other in self._holders_of(cell))
             return orders.add if not could_start and self._takes_cells(alias) else None
         there = self.copies[owner].get(cell)
         if here is Copy.RUNNING:

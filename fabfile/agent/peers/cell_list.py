@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...protocol.peers.daemon import CELLS_A_BLOCK
 from ...protocol.sweep.journal import QueuedCell, read_queued_cell
-from ...scheduling.cells import Needs
+from ...scheduling.cells import Cell, Needs
 
 
 class _Cell:
@@ -18,6 +19,21 @@ class _Cell:
 
     def __init__(self, config: str, cost: float, needs: Needs) -> None:
         self.config, self.cost, self.needs = config, cost, needs
+
+
+class _CompactCells(Sequence[_Cell]):
+    """It makes a cell each time that one is asked for, and so needs 16 bytes for each."""
+
+    def __init__(self) -> None:
+        self.costs = array("d")
+        self.shapes: list[tuple[str, Needs]] = []
+
+    def __len__(self) -> int:
+        return len(self.costs)
+
+    def __getitem__(self, number: Any) -> Any:
+        config, needs = self.shapes[number]
+        return _Cell(config, self.costs[number], needs)
 
 
 class CellList:
@@ -46,20 +62,16 @@ class CellList:
             found += [read_queued_cell(block[n][1]) for n in wanted[at] if n < len(block) and block[n]]
         return found
 
-    def for_scheduling(self) -> list[_Cell]:
-        """Cells that are alike share their parts, which keeps a long list small."""
-        cells, unwanted = [], _Cell("", 0, Needs())
-        shapes: dict[str, tuple[str, Needs]] = {}
+    def for_scheduling(self) -> Sequence[Cell]:
+        cells = _CompactCells()
+        shapes = {"": ("", Needs())}
         for at in range(len(self._blocks)):
-            alike: dict[tuple[str, float], _Cell] = {}
             for entry in self._block(at):
-                if not entry:
-                    cells.append(unwanted)
-                    continue
-                queued = read_queued_cell(entry[1])
-                if (shape := f"{queued.config}{entry[0]}") not in shapes:
+                queued = read_queued_cell(entry[1]) if entry else None
+                shape = f"{queued.config}{entry[0]}" if queued else ""
+                if queued and shape not in shapes:
                     fields: list[Any] = [tuple(each) if isinstance(each, list) else each for each in entry[0]]
                     shapes[shape] = str(queued.config), Needs(*fields)
-                config, needs = shapes[shape]
-                cells.append(alike.setdefault((shape, queued.cost), _Cell(config, queued.cost, needs)))
+                cells.costs.append(queued.cost if queued else 0)
+                cells.shapes.append(shapes[shape])
         return cells

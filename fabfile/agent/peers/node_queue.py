@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ...common.errors import StuckError
 from ...common.files import read_json, replace_file, whole_lines
@@ -19,6 +19,8 @@ from ..sweep.peer_files import MOVED, peer_file
 from ..sweep.queue import RunQueue, carry_out
 from ..sweep.recovery import DESCRIPTION
 from .cell_list import CellList
+
+_ADDED_AT_ONCE = 1000
 
 
 class NodeQueue:
@@ -43,12 +45,15 @@ class NodeQueue:
         if orders["is_first"] or not self._queue:
             self.close()
             self._queue, self._reported = RunQueue(self._session, self._folder, None, {}), set()
-        queue, checked = self._queue, self._check(orders)
-        if any(checked.values()):
+        queue = self._queue
+        if any(
+            _numbers(cells) for cells in [orders["add"], orders["hold"], orders["drop"], orders["cancel"]]
+        ):
             with contextlib.suppress(OSError):
                 replace_file(peer_file(self._folder, MOVED), [])
         try:
-            trouble = carry_out(queue, self._round, checked)
+            for part in self._parts(orders):
+                trouble = carry_out(queue, self._round, part)
             queue.require_responsive_pools()
         except StuckError:
             return None
@@ -65,7 +70,7 @@ class NodeQueue:
             pinned=list(cells_with_checkpoint(self._folder).intersection(waiting)) if waiting else [],
         )
 
-    def _check(self, orders: CellOrders) -> QueueOrders:
+    def _parts(self, orders: CellOrders) -> Iterator[QueueOrders]:
         """Only numbers are taken from a message. What a cell runs comes from the plan on this node."""
         first, restarted = set(orders["first"]), set(orders["restarted"])
 
@@ -78,12 +83,15 @@ class NodeQueue:
         # A cell may have been dropped, or have saved its first checkpoint, since the balancer last heard.
         dropped = self._read_dropped() if add else ()
         pinned = cells_with_checkpoint(self._folder) if hold else ()
-        return QueueOrders(
-            add=list(map(marked, self._cells.queued(cell for cell in add if cell not in dropped))),
+        yield QueueOrders(
+            add=[],
             hold=[cell for cell in hold if cell not in pinned],
             drop=_numbers(orders["drop"]),
             cancel=_numbers(orders["cancel"]),
         )
+        for start in range(0, len(add), _ADDED_AT_ONCE):
+            numbers = (cell for cell in add[start : start + _ADDED_AT_ONCE] if cell not in dropped)
+            yield QueueOrders(add=list(map(marked, self._cells.queued(numbers))), hold=[], drop=[], cancel=[])
 
     def _read_dropped(self) -> set[int]:
         path = os.path.join(self._folder, DESCRIPTION)
