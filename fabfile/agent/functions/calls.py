@@ -26,6 +26,7 @@ from .target import Details, failure
 
 _LARGEST_IN_RECORD = 2**14
 _LARGEST_IN_ROW = 2**12
+_LARGEST_KEPT = 2**16
 
 
 class _Unpickler(pickle.Unpickler):
@@ -42,6 +43,7 @@ class Runner:
         self._shared = os.path.join(run_folder, SHARED)
         self._callers_python = settings["python"]
         self._callers_classes: weakref.WeakSet[type] = weakref.WeakSet()
+        self._if_small = functools.lru_cache(maxsize=32)(self._read_if_small)
         # The worker has put the working folder first. The caller's own path decides instead.
         sys.path[:1] = [
             os.path.join(self._shared, settings["cloudpickle"]),
@@ -63,14 +65,18 @@ class Runner:
 
     def _load(self, part: str, out: str) -> Any:
         data, *buffers = part.split(",")
-        is_shared = data[0] == "@"
-        with self._open(data) if is_shared else io.BytesIO(binascii.a2b_base64(data)) as file:
+        small = self._if_small(data) if data[0] == "@" else binascii.a2b_base64(data)
+        with io.BytesIO(small) if small else self._open(data) as file:
             unpickler = _Unpickler(file, buffers=map(self._mapped, buffers))
             unpickler.out = out
             value, classes = unpickler.load()
         if classes:
             self._callers_classes.update(classes)
         return value
+
+    def _read_if_small(self, piece: str) -> bytes | None:
+        with self._open(piece) as file:
+            return file.read() if os.fstat(file.fileno()).st_size <= _LARGEST_KEPT else None
 
     def _open(self, piece: str) -> io.BufferedReader:
         return open(f"{self._shared}/{piece[1:]}", "rb")
