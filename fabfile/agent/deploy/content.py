@@ -17,6 +17,7 @@ from ...common.files import list_folder, read_json, remove_file, write_json
 from ...common.large_files import sha256_of
 from ...protocol.deploy.content import FillLargeFiles, Hashes, HashInputs, ShareLargeFiles, UnshareLargeFiles
 from ...protocol.request import handles
+from ..reservations import Reservations
 from ..session import Session
 from .clone import clone_file
 from .mirror import lock_workdir, read_manifest, signature
@@ -132,10 +133,8 @@ def unshare(session: Session, folder: str) -> Hashes:
 
 @handles(ShareLargeFiles)
 def share(session: Session, folder: str) -> bool:
-    from ..sweep.running import pools_of
-
     parent = os.path.join(session.state, folder)
-    if pools_of(session, parent):
+    if any(entry.get("folder") == parent for entry in Reservations(session.alias).reap()):
         return False
     with lock_workdir(session):
         for name in list_folder(parent):
