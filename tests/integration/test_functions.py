@@ -1,5 +1,6 @@
 """Function cells, as a user runs them."""
 
+import re
 import shutil
 import sys
 
@@ -131,6 +132,10 @@ def test_every_engine_reports_a_wrong_signature_once_and_keeps_workers_warm(lan,
 def test_fresh_and_changing_variables_get_new_processes_and_a_node_that_cannot_import_is_left(fleet):
     fleet.add_local("good", slots=1, python=sys.executable, env={"HAS_IT": "1"})
     fleet.add_local("bare", slots=2, python=sys.executable)
+    fleet.add_local(
+        "old", slots=1, python=str(fleet.write("old", "#!/bin/sh\necho SyntaxError: too old >&2; exit 1"))
+    )
+    (fleet.root / "old").chmod(0o755)
     fleet.write("where.py", WHERE + "if 'HAS_IT' not in os.environ: import absent")
     sweep = {"function": "where.py:run", "grid": {"i": {"range": 4}}}
     fleet.write("a.yaml", sweep | {"fresh": True})
@@ -138,6 +143,7 @@ def test_fresh_and_changing_variables_get_new_processes_and_a_node_that_cannot_i
     fleet.write("c.yaml", {"function": "where.py:run", "grid": {"i": {"range": 40}}})
     done = fleet.run("scatter", "--configs", "a.yaml", "b.yaml", "c.yaml", expect=None)
     assert "bare: cannot load where.py:run: ModuleNotFoundError: No module named 'absent'" in done.text
+    assert re.search("old: cannot load where.py:run with .*/old: SyntaxError: too old", done.text)
     rows = fleet.rows()
     assert [(row["status"], row["node"]) for row in rows] == [("ok", "good")] * 48
     assert len({row["result"]["pid"] for row in rows[:8]}) == 8
@@ -246,3 +252,28 @@ def test_short_calls_share_a_batch_and_each_still_runs_once_with_its_own_log_and
     }
     starts = sum(path.read_text().count('["start",') for path in fleet.home.rglob("journal.jsonl"))
     assert 0 < starts < 2000, "no calls were batched"
+
+
+SAVING = """
+import signal, sys, time
+
+def run(i, checkpoint):
+    saved = checkpoint / "saved"
+    if i and not saved.exists():
+        signal.signal(signal.SIGTERM, lambda *_: (saved.write_text("half"), sys.exit(0)))
+        print("waiting")
+        time.sleep(600)
+    return saved.read_text() if i else None
+"""
+
+
+def test_a_detached_call_is_seen_stopped_and_goes_on_from_its_checkpoint(fleet):
+    fleet.add_local("n1", slots=1, python=sys.executable)
+    fleet.write("saving.py", SAVING)
+    fleet.write("s.yaml", {"function": "saving.py:run", "name": "c{i}", "grid": {"i": [0, 1]}})
+    fleet.run("scatter", "--configs", "s.yaml", "--detach")
+    wait_until(lambda: fleet.run("logs", "--cell", "c1", expect=None).stdout == "waiting\n")
+    fleet.run("stop")
+    fleet.assert_no_processes()
+    fleet.run("resume")
+    assert [(row["status"], row["result"]) for row in fleet.rows()] == [("ok", None), ("ok", "half")]

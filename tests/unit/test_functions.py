@@ -206,7 +206,7 @@ def test_a_claimed_cell_neither_moves_nor_is_lost(tmp_path):
     journal.append([("hold", [0, 5], 1e12), ("drop", [1]), ("cancel", [2]), ("add", 3, 1, 9.0, 1, 0, 0, {})])
     assert (sorted(journal.queued), list(journal.held)) == ([0, 1, 2, 3, 4], [5])
     assert journal.cell_at(journal.heads()[0][1]).cell == 4
-    journal.append([("end", {"cell": 0, "again": False})])
+    journal.append([("end", {"cell": 0, "status": "ok", "again": False})])
     successor = Journal(str(tmp_path))
     successor.catch_up()
     successor.lose_running("its pool was killed")

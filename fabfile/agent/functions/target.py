@@ -11,12 +11,12 @@ import os
 import pathlib
 import sys
 import types
-from typing import Any
+from typing import Any, Dict  # noqa: UP035
 
 from ...common.signatures import EXTRAS, Keywords, mismatch, no_such_name
 from .result import result_details
 
-Details = dict[str, Any]
+Details = Dict[str, Any]  # noqa: UP006 (a project may need Python 3.8)
 
 _MAX_NOTE = 500
 _OURS = os.path.dirname(__file__)

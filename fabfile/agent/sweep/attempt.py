@@ -37,7 +37,6 @@ class Attempt:
 
     def __init__(self, path: str, mark: str, timeout: float | None, result_file: str | None) -> None:
         self.pid = 0
-        self.process: processes.Identity | None = None
         self.pipes: list[int] = []
         self._path = path
         self._mark = mark
@@ -66,12 +65,15 @@ class Attempt:
                 writing_ends.append(writing)
             self._stdout = self.pipes[0]
             self.pid = children.spawn(argv, env, cwd, *writing_ends, on_exit=self._on_exit).pid
-            self.process = processes.identify(self.pid)
         except OSError as error:
             self._not_started(error)
         finally:
             for fd in writing_ends:
                 os.close(fd)
+
+    def identify(self) -> processes.Identity | None:
+        """None once it has been reaped, since the id may be in use again."""
+        return processes.identify(self.pid) if self.pid and self._exited == math.inf else None
 
     def _not_started(self, error: OSError) -> None:
         self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -12,7 +12,6 @@ import os
 import time
 from typing import Any
 
-from ...protocol.resources import Holding
 from ...protocol.sweep.function import BATCH_SECONDS, STOP
 from ...protocol.sweep.journal import AttemptRecord, Event, FileSettings, QueuedCell, Start
 from ...scheduling.allocate import Allocation
@@ -28,7 +27,6 @@ def begin_batch(
     journal: Journal,
     workers: Workers,
     allocation: Allocation,
-    holding: Holding,
     before: AttemptRecord,
     first: QueuedCell,
 ) -> CallBatch | None:
@@ -44,7 +42,7 @@ def begin_batch(
     try:
         # Batches grow for as long as they run to their end.
         cells = journal.claim(before["slot"], first, min(most, 2 * worker.last_batch + 2))
-        return CallBatch(journal, worker, cells, before, holding)
+        return CallBatch(journal, worker, cells, before)
     except OSError:
         workers.keep(worker)
         journal.append([("claim", before["slot"], [])])
@@ -65,11 +63,9 @@ class CallBatch:
         worker: Worker,
         cells: list[QueuedCell],
         before: AttemptRecord,
-        holding: Holding,
     ) -> None:
         """`before` is the worker's last attempt. It is recorded with these, so that its slot shows as busy."""
         self.worker = worker
-        self.holding = holding
         self.due = time.monotonic() + BATCH_SECONDS + _LATE_SECONDS
         """The pool sets it to 0 once the worker has sent its final answer, or has died."""
         self._journal = journal
@@ -100,9 +96,8 @@ class CallBatch:
 
     def end(self) -> QueuedCell:
         """Records the calls that are over, and the start of the final one, which it returns."""
-        if self._answers is None:
+        if self._answers is None:  # or else the disk was full at the first try
             self._answers = self._finish()
-        self.due = time.monotonic() + 1  # for another try, if the disk is full
         before, final = self._before, self._cells[len(self._answers)]
         shared: Any = {key: value for key, value in before.items() if key not in self.worker.answered}
         events: list[Event] = [("end", before)]

@@ -33,6 +33,7 @@ class CellSetups:
         # Python would hold back what a cell prints to a pipe, and lose it when the cell is ended.
         self._inherited = {"PYTHONUNBUFFERED": "1", **os.environ}
         self._inherited.pop(VARIABLE, None)
+        self._last: tuple[object, dict[str, str]] | None = None
         self._checkpoints: dict[int, tuple[str, AttemptDetails]] = {}
         """By running cell, its folder and what its record will say of that."""
 
@@ -63,6 +64,10 @@ class CellSetups:
             from .checkpoints import checkpoint_path, run_folder_of
 
             values["checkpoint"] = checkpoint_path(run_folder_of(self._journal.folder), queued.cell)
+        # Most files give all their cells one environment. It is kept for as long as they follow each other.
+        kind = settings, config, queued.slots, allocation.gpus
+        if self._last and self._last[0] == kind:
+            return CellSetup(values, self._last[1].copy(), self._last[1]["PWD"])
         beneath = self._inherited
         if "pass_env" in config:
             beneath = beneath | {
@@ -77,4 +82,6 @@ class CellSetups:
         if allocation.gpus:
             env.update(gpu_variables(allocation.gpus, env))
         cwd = env["PWD"] = os.path.normpath(os.path.join(settings["code"], config["cwd"]))
+        if "pass_env" not in config and all(len(parts) == 1 for parts in config["env"].values()):
+            self._last = kind, env.copy()
         return CellSetup(values, env, cwd)

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 
-from ...common import children
+from ...common import children, logs, processes
 from ...common.command import fill_command
 from ...protocol.sweep.journal import AttemptDetails, FileSettings, Status
 from ...scheduling.allocate import Allocation
@@ -46,7 +46,7 @@ class FunctionAttempt(Attempt):
             calling, self._workers.calling = self._workers.calling, None
             worker = calling or self._workers.take(kind, allocation)
             worker = self._worker = worker or Worker(kind, allocation, *self._mark.split("="))
-            self.pid, self.process, self._mark = worker.child.pid, worker.process, worker.mark
+            self.pid, self._mark = worker.child.pid, worker.mark
             self.pipes = [worker.output, worker.channel]
             worker.on_exit = self._on_exit
             if not worker.has_loaded:
@@ -59,6 +59,9 @@ class FunctionAttempt(Attempt):
         except OSError as error:
             self._end_family()
             self._not_started(error)
+
+    def identify(self) -> processes.Identity | None:
+        return self._worker.process if self._worker else None
 
     def read(self, pipe: int) -> bool:
         assert self._worker
@@ -136,8 +139,12 @@ class FunctionAttempt(Attempt):
             self._details.update(self._answer)
         elif worker and worker.child.code is not None and self._status is None:
             self._details["note"] = _why_no_answer(worker.child)
+            spec = worker.kind[0]
+            if not (worker.has_loaded or worker.child.was_killed or spec in self._workers.loaded):
+                said = logs.last_line(logs.log_tail(self._path + ".log")) or self._details["note"]
+                self._details["refused"] = f"cannot load {spec['name']} with {worker.kind[1][0]}: {said}"
         status, details = super().conclude()
-        if "refused" in details and status == "failed":
+        if "refused" in details and status in ("ok", "failed"):
             return "stopped", details
         return status, details
 

@@ -6,6 +6,7 @@ readers need no lock.
 
 from __future__ import annotations
 
+import functools
 import heapq
 import os
 import time
@@ -35,6 +36,7 @@ from ...scheduling.gpu_trials import GpuTrials
 
 FILE_NAME = "journal.jsonl"
 _MOST_CLAIMED_BYTES = 2**20
+_CELLS_KEPT = 8
 
 Head = tuple[float, int, Resources, int]
 """A queued cell: minus its cost, its offset, its size and its number."""
@@ -56,6 +58,8 @@ class Journal:
         flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
         self.fd = os.open(os.path.join(folder, FILE_NAME), flags, 0o600)
         self.end = 0
+        self.cell_at = functools.lru_cache(maxsize=_CELLS_KEPT)(self._read_cell)
+        """The queued cell at an offset."""
         self.rounds: dict[int, RoundSettings] = {}
         self.stopped_round = 0
         self._failures: dict[int, int] = {}
@@ -118,7 +122,7 @@ class Journal:
             self._apply(event)
             self.end += len(line)
 
-    def cell_at(self, offset: int) -> QueuedCell:
+    def _read_cell(self, offset: int) -> QueuedCell:
         line, whole, _ = os.pread(self.fd, 1024, offset).partition(b"\n")
         event = decode(line if whole else next(whole_lines(self.fd, offset)))
         return read_queued_cell((event[2] if event[0] == "since" else event)[1:])

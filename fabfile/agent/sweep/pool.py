@@ -73,7 +73,7 @@ class Pool:
         self._pipes: dict[int, Attempt] = {}
         self._unrecorded: list[Event] = []
         self._leases: dict[int, _Lease] = {}
-        self._freed: list[tuple[_Lease, Holding]] = []
+        self._freed: list[_Lease] = []
         """Those of the cells that have ended well since the last turn."""
         self._workers: Workers | None = None
         self._batches: dict[int, tuple[CallBatch, _Lease]] = {}
@@ -128,7 +128,7 @@ class Pool:
                 with contextlib.suppress(OSError):
                     os.utime(heartbeat)
             self._wait(self._admission.look(self._holdings(idle=True), 1))
-            while self._pass_on_leases(entry):
+            while self._pass_on_leases():
                 self._wait(_LEASE_SECONDS)
 
     def announce_end(self, *, wait: bool) -> None:
@@ -162,21 +162,23 @@ class Pool:
                 return False
             self._wait(0.2)
 
-    def _pass_on_leases(self, entry: Reservation) -> bool:
-        """A quick turn, for when short cells follow each other. Says whether it has left nothing to do."""
+    def _pass_on_leases(self) -> bool:
+        """A quick turn, for when short cells follow each other. Says whether it has left nothing to do.
+
+        The reservation keeps its slots and GPUs. The next full turn names the new processes in it.
+        """
         freed, self._freed = self._freed, []
         journal, now = self._journal, time.monotonic()
         if not freed or len(freed) != len(self._unrecorded) or self._stopping or self._disk_full:
             return False
-        if any(now > lease.until for lease, _ in freed):
+        if any(now > lease.until for lease in freed):
             return False
         with self._reservations.locked():
             seen = journal.end
             journal.catch_up()
             if journal.end != seen or journal.failed_on or journal.is_refused:
                 return False
-            has_changed = False
-            for lease, holding in freed:
+            for lease in freed:
                 heads = journal.heads()
                 if not heads or heads[0][2] != lease.size:
                     return False
@@ -184,7 +186,7 @@ class Pool:
                 if self._setups.lacks(queued) or not self._clear_gpus(queued, lease.allocation):
                     return False
                 try:
-                    if self._workers and self._begin_batch(queued, lease, holding):
+                    if self._workers and self._begin_batch(queued, lease):
                         del self._unrecorded[0]
                         continue
                     journal.append([self._unrecorded[0], new_start(queued.cell, lease.allocation.slots[0])])
@@ -192,18 +194,14 @@ class Pool:
                     return False
                 del self._unrecorded[0]
                 self._start(queued, lease)
-                has_changed = has_changed or self._held[queued.cell] != holding
-            if has_changed:
-                with contextlib.suppress(OSError):
-                    entry.update(held=self._holdings(idle=True))
         return True
 
-    def _begin_batch(self, queued: QueuedCell, lease: _Lease, holding: Holding) -> bool:
+    def _begin_batch(self, queued: QueuedCell, lease: _Lease) -> bool:
         from .call_batch import begin_batch
 
         ended = self._unrecorded[0]
         assert self._workers and ended[0] == "end"
-        if batch := begin_batch(self._journal, self._workers, lease.allocation, holding, ended[1], queued):
+        if batch := begin_batch(self._journal, self._workers, lease.allocation, ended[1], queued):
             self._batches[batch.worker.channel] = batch, lease
             self._poller.register(batch.worker.channel, select.POLLIN)
         return bool(batch)
@@ -218,9 +216,12 @@ class Pool:
                 self._start(final, lease)
 
     def _holdings(self, *, idle: bool) -> list[Holding]:
+        for cell, holding in self._held.items():
+            if "process" not in holding:
+                holding["process"] = self._attempts[cell].identify()
         if not self._workers:
             return list(self._held.values())
-        batches = (batch.holding for batch, _ in self._batches.values())
+        batches = (batch.worker.holding for batch, _ in self._batches.values())
         return [*self._held.values(), *batches, *self._workers.holdings(idle=idle)]
 
     def _turn(self, entry: Reservation) -> bool:
@@ -306,7 +307,7 @@ class Pool:
         if "grace" in config or "needs_checkpoint" in config:
             attempt.grace = config.get("grace", processes.GRACE)
         self._attempts[queued.cell], self._leases[queued.cell] = attempt, lease
-        self._held[queued.cell] = {"process": attempt.process, **allocation.holding()}
+        self._held[queued.cell] = allocation.holding()
         if queued.memory and attempt.pid:
             self._memory.add(queued.cell, attempt.pid, name, queued.memory)
         for pipe in attempt.pipes:
@@ -327,7 +328,8 @@ class Pool:
         """Copies output until a cell ends, somebody wakes us, or the time has passed."""
         give_up = time.monotonic() + seconds
         if self._workers:
-            give_up = min(give_up, self._workers.due, *(batch.due for batch, _ in self._batches.values()))
+            batches = () if self._disk_full else (batch.due for batch, _ in self._batches.values())
+            give_up = min(give_up, self._workers.due, *batches)
         woken = False
         while not woken and time.monotonic() < give_up:
             due = min([give_up, self._memory.due, *(attempt.due for attempt in self._attempts.values())])
@@ -339,6 +341,7 @@ class Pool:
                     self._read_parent(fd)
                     woken = True
                 elif fd in self._batches:
+                    self._poller.unregister(fd)
                     self._batches[fd][0].due = 0
                     woken = True
                 elif not self._pipes[fd].read(fd):
@@ -366,7 +369,8 @@ class Pool:
     def _conclude(self, cell: int) -> None:
         children.reap()
         attempt = self._attempts.pop(cell)
-        holding, lease = self._held.pop(cell), self._leases.pop(cell)
+        lease = self._leases.pop(cell)
+        del self._held[cell]
         for pipe in attempt.pipes:
             self._forget_pipe(pipe)
         status, details = attempt.conclude()
@@ -376,7 +380,7 @@ class Pool:
         if lease.size.gpus and (gpus := lease.allocation.gpus or _slurm_gpus()):
             details["gpus"] = gpus
         if status == "ok":
-            self._freed.append((lease, holding))
+            self._freed.append(lease)
         self._disk_full = self._disk_full or details.get("note") == DISK_FULL
         self._unrecorded.append(("end", self._journal.record(cell, status, details)))
 

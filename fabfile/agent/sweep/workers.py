@@ -78,6 +78,10 @@ class Worker:
         os.set_blocking(self.answers, False)
         self.process = processes.identify(self.child.pid)
 
+    @property
+    def holding(self) -> Holding:
+        return {"process": self.process, **self.allocation.holding()}
+
     def send(self, message: Any, spare_path: str) -> None:
         line = encode(message).encode()
         if len(line) > _LONGEST_MESSAGE:
