@@ -38,7 +38,7 @@ def test_a_launch_holds_its_slots_and_gpus_against_sweeps_and_other_gangs(fleet,
     assert not (fleet.folder / "ran").exists()
     fleet.run("stop", "--run", "job")
     assert waiting.finish().stdout.count("[2,5]") == 2
-    fleet.run("watch", "--run", "cells")
+    assert fleet.run("watch", "--json").json["run"] == "cells"
     fleet.run("stop", "--run", "loose")
 
 
@@ -76,10 +76,12 @@ def test_two_launches_that_wait_for_the_same_nodes_in_opposite_orders_both_run_a
         assert "warning" not in each.finish().stderr
 
 
-def test_nodes_that_name_the_same_gpu_do_not_wait_for_each_other(fleet):
+def test_nodes_that_name_the_same_gpu_do_not_wait_for_each_other_and_a_drained_one_is_warned_of(fleet):
     fleet.add_local("a", gpus=1)
     fleet.add_local("b", gpus=1)
     assert fleet.run("launch", "--wait", "--cmd", SHOW).stdout.count("[0]") == 2
+    fleet.run("drain", "--nodes", "b")
+    assert "warning: b: it is drained" in fleet.run("launch", "--nodes", "b", "--cmd", "true").stderr
 
 
 def test_on_a_shared_node_a_gang_leaves_other_peoples_gpus_alone(fleet):

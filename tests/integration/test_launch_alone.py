@@ -5,6 +5,7 @@ import os
 import re
 import signal
 
+from fabfile import Cluster
 from support.launch import MPI_SUM, awkward_nodes, client, cluster
 from support.waiting import wait_until
 
@@ -187,3 +188,35 @@ def test_a_snapshot_keeps_its_code_through_a_restart_and_sync_warns_a_job_withou
     assert (fleet.root / "results/frozen/out/a/seen").read_text() == "old+data old+data newest+data "
     assert "stray, which nothing collects" in fleet.run("clean", "--run", "frozen", expect=1).stderr
     assert "/code-" in fleet.run("launch", "--snapshot", "--no-sync", "--cmd", "cat word; pwd").stdout
+
+
+def test_a_job_that_cannot_link_up_leaves_nothing_and_one_that_loses_a_node_ends(lan):
+    lan.add_nodes(a=1, b=1)
+    firewall = "nft add table inet own; nft 'add chain inet own out { type filter hook output priority 0; }'"
+    lan.network.hosts["b"].sh(f"{firewall}; nft add rule inet own out tcp dport 29400 reject with tcp reset")
+    work = "echo $PPID; exec sleep 600"
+    done = lan.run("launch", "--detach", "--cmd", work, expect=1)
+    assert "cannot link the nodes through" in done.stderr
+    lan.assert_no_processes()
+    lan.network.hosts["b"].sh("nft delete table inet own")
+    lan.run("launch", "--detach", "--max-restarts", 3, "--cmd", work)
+    watching = lan.start("watch")
+    watching.wait_for_text("[b worker 1] ")
+    os.kill(int(re.search(r"\[b worker 1\] (\d+)", watching.text)[1]), signal.SIGKILL)
+    assert "because b: its supervisor was killed" in watching.finish(1).stderr
+
+
+def test_a_program_waits_for_a_job_resumes_it_and_stops_it_between_attempts(inside):
+    inside.add_local("a")
+    work = "sleep 0.6; touch {out}/$FABFLEET_RESTART_COUNT; [ $FABFLEET_RESTART_COUNT = 2 ]"
+    run = Cluster().launch(work, detach=True, max_restarts=1).run
+    assert run.wait().state == "failed"
+    assert run.resume().wait().state == "finished"
+    assert sorted(os.listdir(run.folder / "out/a")) == ["0", "1", "2"]
+
+    def stop_at_restart(message):
+        if "Starting again" in message:
+            Cluster().open_run("twice").stop()
+
+    job = Cluster(on_message=stop_at_restart).launch("false", "twice", max_restarts=5)
+    assert (job.failure.kind, job.restarts, job.run.status().state) == ("cancelled", 1, "stopped")
