@@ -103,7 +103,7 @@ def send_files(top: str, files: list[str], present: dict[str, Present]) -> Itera
             finally:
                 os.close(fd)
         except OSError as error:
-            yield _event("failed", path, reason=error.strerror or str(error))
+            yield event_frame("failed", path, reason=error.strerror or str(error))
 
 
 def _send_file(fd: int, path: str, present: Present | None) -> Iterator[bytes]:
@@ -114,9 +114,9 @@ def _send_file(fd: int, path: str, present: Present | None) -> Iterator[bytes]:
         if start.hexdigest() == present["sha256"]:
             digest, offset = start, present["size"]
             if not present["is_part"]:
-                yield _event("unchanged", path, offset)
+                yield event_frame("unchanged", path, offset)
                 return
-    yield _event("begin", path, offset)
+    yield event_frame("begin", path, offset)
     while offset < size and (chunk := os.pread(fd, min(CHUNK, size - offset), offset)):
         digest.update(chunk)
         offset += len(chunk)
@@ -126,12 +126,12 @@ def _send_file(fd: int, path: str, present: Present | None) -> Iterator[bytes]:
     # A log that has only grown still begins with what was sent.
     is_mixed = was_touched and hash_of_start(fd, size).digest() != digest.digest()
     if offset < size or is_mixed:
-        yield _event("failed", path, reason="it changed while it was being copied")
+        yield event_frame("failed", path, reason="it changed while it was being copied")
     else:
-        yield _event("end", path)
+        yield event_frame("end", path)
 
 
-def _event(
+def event_frame(
     kind: Literal["unchanged", "begin", "end", "failed"], path: str, offset: int = 0, reason: str = ""
 ) -> bytes:
     return EVENT + json.dumps(FileEvent(kind=kind, path=path, offset=offset, reason=reason)).encode()

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
-from .copy_source import EVENT, TOP, Entry, list_source, open_plain, send_files
+from .copy_source import DATA, TOP, Entry, event_frame, list_source, open_plain
 from .copy_target import CopyTarget
 from .errors import RefusedError
 from .files import flush, remove_tree
+from .wire import CHUNK
 
 KnownFiles = dict[str, list[int]]
 """By path, a file's size and time of modification."""
 
 _WHOLE = b"W"
-"""The last frame, if the folder did not change while it was sent."""
+"""The last frame of a copy that is whole."""
+_SMALL = 2**20
+_BYTES_AT_THE_START, _FILES_AT_THE_START = 2**24, 128
 
 
 def files_of(top: str) -> KnownFiles:
@@ -32,22 +36,60 @@ def _known_as(entry: Entry) -> list[int]:
 
 
 def send_folder(top: str, have: KnownFiles) -> Iterator[bytes]:
-    """The frames of a copy, none of which is empty. `have` is what `files_of` said of the target."""
+    """The frames of a copy, none of which is empty. `have` is what `files_of` said of the target.
+
+    The copy shows the folder as it was at the start. Small files are read then and large ones opened, so a
+    program may go on replacing and removing them. If it writes into a large one, the copy is not whole.
+    """
     listing = list_source(top)
     for path, why in listing["unreadable"].items():
         raise RefusedError(f"{path[2:]} cannot be read: {why}")
     entries = listing["entries"]
     files = [path for path, entry in entries.items() if entry["kind"] == "file"]
-    kept = [path for path in files if have.get(path) == _known_as(entries[path])]
-    yield json.dumps([entries, kept]).encode()
-    for frame in send_files(top, sorted(set(files) - set(kept)), {}):
-        if frame[:1] == EVENT and (event := json.loads(frame[1:]))["kind"] == "failed":
-            if list_source(top) != listing:
-                return
-            raise RefusedError(f"{event['path'][2:]} cannot be read: {event['reason']}")
-        yield frame
-    if list_source(top) == listing:
-        yield _WHOLE
+    kept = {path for path in files if have.get(path) == _known_as(entries[path])}
+    contents = {path: _read(top + path[1:], entries[path]) for path in files if path not in kept}
+    started: dict[str, list[bytes]] = {}
+    try:
+        room, places = _BYTES_AT_THE_START, _FILES_AT_THE_START
+        for path, chunks in contents.items():
+            if (size := entries[path]["size"]) <= min(_SMALL, room):
+                started[path], room = list(chunks), room - size
+            elif places:
+                started[path], places = [next(chunks)], places - 1
+        is_steady = list_source(top) == listing
+        yield json.dumps([entries, sorted(kept)]).encode()
+        for path, chunks in contents.items() if is_steady else ():
+            yield event_frame("begin", path)
+            yield from (DATA + chunk for chunk in itertools.chain(started.pop(path, ()), chunks) if chunk)
+            yield event_frame("end", path)
+        if is_steady:
+            yield _WHOLE
+    except _ChangedError:
+        pass
+    finally:
+        for chunks in contents.values():
+            chunks.close()
+
+
+class _ChangedError(Exception):
+    """A file is no longer as it was listed."""
+
+
+def _read(path: str, entry: Entry) -> Generator[bytes, None, None]:
+    """The first chunk is empty, and comes once the file is open."""
+    try:
+        fd = open_plain(path, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        raise _ChangedError from None
+    try:
+        yield b""
+        for offset in range(0, entry["size"], CHUNK):
+            yield os.pread(fd, CHUNK, offset)
+        after = os.fstat(fd)
+        if [after.st_size, after.st_mtime_ns] != _known_as(entry):
+            raise _ChangedError
+    finally:
+        os.close(fd)
 
 
 def receive_folder(top: str, frames: Iterable[bytes]) -> bool:

@@ -44,18 +44,36 @@ def test_a_stream_that_is_cut_anywhere_leaves_the_old_copy(folders):
         assert (contents(target), os.listdir(target.parent)) == (before, ["target"])
 
 
-@pytest.mark.parametrize("name", ["moved", "step 1/weights", "new"])
-def test_a_source_that_changes_meanwhile_leaves_the_old_copy(folders, name):
+def sent_while(source, change):
+    for number, frame in enumerate(send_folder(str(source), {})):
+        yield frame
+        if number == 0:
+            change()
+
+
+def test_a_copy_shows_the_folder_as_it_was_although_the_next_save_comes_meanwhile(folders):
     source, target = folders
+    (source / "large").write_text("1" * 2**21)
+    then = contents(source)
+
+    def save():
+        (source / "new").write_text("2" * 2**21)
+        (source / "new").replace(source / "large")
+        (source / "same").write_text("written in place")
+        (source / "moved").unlink()
+
+    assert receive_folder(str(target), sent_while(source, save))
+    assert contents(target) == then
+
+
+def test_a_large_file_that_is_rewritten_meanwhile_leaves_the_old_copy(folders):
+    source, target = folders
+    (source / "large").write_text("1" * 2**21)
+    os.utime(source / "large", (1000, 1000))
     before = contents(target)
-
-    def frames():
-        for number, frame in enumerate(send_folder(str(source), {})):
-            yield frame
-            if number == 3:
-                (source / name).write_text("the next save, which is longer")
-
-    assert not receive_folder(str(target), frames())
+    assert not receive_folder(
+        str(target), sent_while(source, lambda: (source / "large").write_text("2" * 2**21))
+    )
     assert contents(target) == before
 
 

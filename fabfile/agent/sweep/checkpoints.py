@@ -127,8 +127,8 @@ def send(session: Session, folder: str, cell: int, have: dict[str, list[int]], i
     watch = session.kept.setdefault("saves", {}).setdefault(path, _SaveWatch(path))
     if _is_folder(path) and (not is_running or watch.is_between_saves()):
         frames = send_folder(path, have)
-        listing, work = next(frames), work_in(path)
-        if not is_running or watch.is_unchanged():  # or the next save has begun since we looked
+        listing, work = next(frames, None), work_in(path)
+        if listing and (not is_running or watch.is_unchanged()):  # or the next save has begun
             session.wire.send_bytes(listing, flush=False)
             session.wire.send_stream(frames)
             return work
