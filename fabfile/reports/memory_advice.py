@@ -9,6 +9,7 @@ from ..sweep.store import Store
 from .text import plural, printable
 
 _HEADROOM = 1.2
+_LEAST = 50
 
 
 def memory_advice(store: Store) -> list[str]:
@@ -33,10 +34,11 @@ def _advice(store: Store, peaks: dict[int, float], ended: list[int]) -> str:
         more = _rounded_up(max(max(2 * limits[number], _HEADROOM * peaks[number]) for number in ended))
         which = " for the largest of them" if is_formula else ""
         return f"{plural(len(ended), 'cell')} ran out of memory. Try memory: {more}{which}."
-    most = max(peaks.values())
+    most = max(1, *peaks.values())
     if is_formula:
         share = max(peak / limits[number] for number, peak in peaks.items())
-        factor = math.ceil(100 * _HEADROOM * share) / 100
+        needed = max(max(_HEADROOM * peak, _LEAST) / limits[number] for number, peak in peaks.items())
+        factor = math.ceil(100 * needed) / 100
         used = f"cells used up to {memory_text(most)}, and up to {share:.0%} of their memory"
         return f"{used}. Suggested: {factor:g} times the formula."
     who = "cells" if any(limits.values()) else "single processes"
@@ -44,5 +46,5 @@ def _advice(store: Store, peaks: dict[int, float], ended: list[int]) -> str:
 
 
 def _rounded_up(memory: float) -> str:
-    step = 50 if memory <= 1000 else 512 if memory < 8192 else 1024
+    step = _LEAST if memory <= 1000 else 512 if memory < 8192 else 1024
     return memory_text(step * math.ceil(memory / step))

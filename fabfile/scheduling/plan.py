@@ -11,6 +11,7 @@ Shares = dict[str, list[int]]
 """By alias, the numbers of a node's cells, costliest first."""
 _MOST_PAIRS = 500_000
 """Of a cell and a node, that `_even_use` weighs in about a second."""
+_MOST_PASSES = 4
 _POWER = 12
 
 
@@ -140,12 +141,11 @@ def _even_use(
     A node's slots, memory and GPUs each have a time for which they are booked. A cell goes where it adds least
     to a high power of those times, so what is scarce on a node grows dear there.
     """
-    shares: Shares = {node.alias: [] for node in nodes}
     unit = sum(_weight(cells[number]) for number in numbers) + max(node.busy_until for node in nodes)
     booked = {node.alias: [node.busy_until / unit] * 3 for node in nodes}
 
-    def with_cell(node: Capacity, cell: Cell) -> list[float]:
-        needs, duration = cell.needs, _weight(cell) / unit / node.speed
+    def with_cell(node: Capacity, cell: Cell, sign: int = 1) -> list[float]:
+        needs, duration = cell.needs, sign * _weight(cell) / unit / node.speed
         parts = needs.slots / node.slots, needs.memory / node.memory, needs.gpus / (node.gpus or 1)
         return [time + duration * part for time, part in zip(booked[node.alias], parts)]
 
@@ -153,12 +153,18 @@ def _even_use(
         pairs = zip(with_cell(node, cell), booked[node.alias])
         return sum(after**_POWER - before**_POWER for after, before in pairs)
 
-    # Sizes come in no order, or the first nodes would get only the big cells.
-    for number in sorted(numbers, key=lambda n: (-cells[n].cost, n * 0.618034 % 1)):
+    # Equal costs come with their sizes mixed. Later passes place each cell again, now that the prices are known.
+    order = sorted(numbers, key=lambda n: (-cells[n].cost, n * 0.618034 % 1))
+    chosen: dict[int, Capacity] = {}
+    for number in order * min(_MOST_PASSES, _MOST_PAIRS // (len(order) * len(nodes))):
         cell = cells[number]
-        best = min(fitting[cell.needs], key=lambda node: price(node, cell))
+        if earlier := chosen.get(number):
+            booked[earlier.alias] = with_cell(earlier, cell, -1)
+        best = chosen[number] = min(fitting[cell.needs], key=lambda node: price(node, cell))
         booked[best.alias] = with_cell(best, cell)
-        shares[best.alias].append(number)
+    shares: Shares = {node.alias: [] for node in nodes}
+    for number in numbers:
+        shares[chosen[number].alias].append(number)
     return shares
 
 

@@ -93,6 +93,20 @@ def test_a_cell_whose_processes_outgrow_its_memory_is_ended_and_shared_pages_cou
     assert "Suggested: memory: 200M" in fleet.run("scatter", "--configs", "sweep.yaml").stdout
 
 
+def test_a_warm_worker_that_outgrows_its_cells_memory_is_replaced(fleet):
+    fleet.add_local("a")
+    fleet.write(
+        "f.py", "import time\ndef f(mb):\n    kept = b'x' * mb * 2**20\n    time.sleep(600 * (mb > 1))"
+    )
+    sweep = {"function": "f.py:f", "cells": [{"mb": 1}, {"mb": 150}, {"mb": 1}], "memory": "100M"}
+    fleet.run("scatter", "--configs", fleet.write("sweep.yaml", sweep), expect=1)
+    assert [(row["status"], row.get("cause")) for row in fleet.rows()] == [
+        ("ok", None),
+        ("failed", "memory"),
+        ("ok", None),
+    ]
+
+
 def test_a_drained_node_finishes_its_cells_and_the_queued_ones_move_or_wait(fleet, trace):
     fleet.add_local("a", tags=["only"])
     fleet.add_local("b")
