@@ -79,6 +79,8 @@ def test_one_lock_serves_nodes_of_two_pythons_with_and_without_the_index(lan, wh
     assert [node["output"] for node in lan.run("exec", "--json", "--cmd", both).json["nodes"]] == [
         "3.0\n3.0\n"
     ] * 2
+    with lan.write("typed", "tiny\n").open() as typed:
+        assert lan.run("shell", "--nodes", "offline", stdin=typed).stdout == "3.0\n"
     done = lan.run("launch", "--nodes", "offline", "--cmd", "echo got $(tiny) in {python}")
     assert f"got 3.0 in {folder}/bin/python" in done.text
     assert "building" not in done.text and "Resolving" not in done.text
