@@ -73,7 +73,7 @@ class Jobs:
                 log.info("\t#%d : %s", number, shown)
                 config = self._context.config_loader.load_sweep_config(self._config, list(own))
                 with open_dict(config):
-                    config.hydra.job.id = config.hydra.job.num = number
+                    config.hydra.job.id, config.hydra.job.num = str(number), number
                 job = _job_return(config)
                 # The keywords are for the call's row.
                 jobs[executor.submit(function, OutFolder, config, job=number, overrides=shown)] = job

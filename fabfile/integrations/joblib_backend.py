@@ -62,8 +62,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def start_call(self) -> None:
         with self._lock:
-            self._users += 1
             self._started()
+            self._users += 1
 
     def stop_call(self) -> None:
         with self._lock:

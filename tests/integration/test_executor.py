@@ -107,6 +107,22 @@ def test_a_scripts_functions_classes_modules_and_exceptions_travel(fleet):
     assert not list(fleet.workdir("a").glob(f".fabfleet/runs/{run}-????????/*/attempts"))
 
 
+def test_a_notebooks_functions_see_its_latest_values(fleet):
+    fleet.add_node("a", slots=2)
+    cells = [
+        "from fabfleet import Cluster; pool = Cluster().executor(slots=2)",
+        "scale = 2\ndef scaled(x): return scale * x",
+        "print(pool.submit(scaled, 1).result())",
+        "scale = 3",
+        "print(pool.submit(scaled, 1).result()); pool.shutdown()",
+    ]
+    shell = (
+        "import IPython, sys\nfor cell in sys.argv[1:]: IPython.InteractiveShell.instance().run_cell(cell)"
+    )
+    assert fleet.run("-c", shell, *cells, program=PYTHON).stdout == "2\n3\n"
+    assert (fleet.root / "results/latest/state/records.jsonl").read_text().count('"slots":2') == 2
+
+
 def test_futures_behave_as_the_standard_library_says(inside, tmp_path):
     inside.add_node("a", slots=1)
     work = gated(tmp_path)
@@ -188,7 +204,12 @@ def test_each_call_gets_its_needs_and_a_large_argument_travels_once(inside, tmp_
         assert (tmp_path / "tries").read_text() == "xx"
 
     monkeypatch.setattr(AgentClient, "call", noting)
-    for options, message in [({"gpus": 2}, "gpus: .*fits none"), ({"slots": 0}, "slots: expected")]:
+    Cluster().plan({"command": "true"}, "taken")
+    for options, message in [
+        ({"name": "taken"}, "is no executor's"),
+        ({"gpus": 2}, "gpus: .*fits none"),
+        ({"slots": 0}, "slots: expected"),
+    ]:
         with pytest.raises(InputError, match=message):
             Cluster().executor(**options)
     array = numpy.zeros(10**5)
