@@ -49,6 +49,8 @@ class Load:
     def dequeue(self, number: int, cell: Cell) -> None:
         if number in self.waiting.get(cell.needs, ()):
             del self.waiting[cell.needs][number]
+            if not self.waiting[cell.needs]:
+                self.waiting[cell.needs].clear()  # only this frees its memory
             self.backlog = max(0.0, self.backlog - cell.cost * self.share(cell.needs)) if self.count else 0.0
 
     @property

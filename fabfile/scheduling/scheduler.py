@@ -161,6 +161,7 @@ class Scheduler:
     def _mark_lost(self, alias: str) -> None:
         self.nodes[alias].link = Link.LOST
         self._observe(alias, dict.fromkeys(self.transfers.copies[alias]), {})
+        self.transfers.copies[alias].clear()  # it is empty, but only this frees its memory
         self._reconsider(alias)
 
     def open(self, cell: int, avoid: set[str] | None = None) -> None:
@@ -192,13 +193,15 @@ class Scheduler:
         is_first = state.link is not Link.UP
         copies: dict[int, Copy | None] = dict.fromkeys(self.transfers.copies[alias] if is_first else ())
         copies |= dict.fromkeys(report["gone"])
-        copies |= dict.fromkeys(report["queued"], Copy.QUEUED) | dict.fromkeys(report["held"], Copy.HELD)
+        copies.update((cell, Copy.QUEUED) for cell in report["queued"])
+        copies |= dict.fromkeys(report["held"], Copy.HELD)
         began = {cell: now - age for cell, age in report["running"]}
         if is_first:
             state.link, state.link_since, state.was_up, state.awaited = Link.UP, now, True, False
         has_closed, state.closed = report["closed"] and not state.closed, report["closed"]
         state.load.others = state.load.node.slots if state.closed else report["others"]
-        self._observe(alias, copies | dict.fromkeys(began, Copy.RUNNING), began)
+        copies |= dict.fromkeys(began, Copy.RUNNING)
+        self._observe(alias, copies, began)
         if is_first or has_closed:
             self._reconsider(alias)
 
@@ -257,7 +260,9 @@ class Scheduler:
                     if self._is_candidate(alias) and alias not in excluded
                 ]
                 nodes = [replace(load.node, busy_until=forecast.finish(load)) for load in loads]
-                for alias, share in plan(self.cells, self.unassigned.intersection(cells), nodes).items():
+                for alias, share in plan(
+                    self.cells, filter(self.unassigned.__contains__, cells), nodes
+                ).items():
                     placed.setdefault(alias, []).extend(share)
                     for cell in share:
                         self._assign(cell, alias)

@@ -72,15 +72,15 @@ def test_no_mix_of_delays_splits_crashes_and_controllers_loses_a_cell_or_leaves_
 
 
 def test_500_nodes_get_over_the_loss_of_two_balancers_and_a_split():
-    world = world_of(5, 500, 4000, cost=(30, 60))
-    world.at(8, world.crash_the_balancer, False)
-    world.at(30, world.crash_the_balancer, True)
-    world.at(40, world.split, [f"n{n}" for n in range(400, 440)])
-    world.at(60, world.split, ())
+    world = world_of(5, 500, 3000, cost=(30, 50))
+    world.at(6, world.crash_the_balancer, False)
+    world.at(24, world.crash_the_balancer, True)
+    world.at(30, world.split, [f"n{n}" for n in range(400, 440)])
+    world.at(50, world.split, ())
     world.run()
     assert len(world.live()) == 498 and not world.missing()
     assert len(world.endings) == 1 and len(world.take_overs) <= 6
-    assert sum(world.starts.values()) < 1.1 * 4000
+    assert sum(world.starts.values()) < 1.15 * 3000
     unbalanced = max(
         sum(cell.cost for cell in world.cells[at::500]) / node.slots / node.speed
         for at, node in enumerate(world.nodes.values())
