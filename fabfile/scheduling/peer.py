@@ -50,6 +50,8 @@ class _Contact:
     pause: float = _SHORTEST_PAUSE
     sent_at: float | None = None
     """Set while a reply is owed."""
+    patience: float = 1
+    """How many timeouts that reply may take."""
     told: int = 0
     """How many of the cells that passed here it knows of."""
 
@@ -161,11 +163,9 @@ class Peer:
 
     def _ask(self, now: float) -> None:
         assert self._roster
-        self._is_asking = True
-        # A balancer that has fallen silent is not waited for a second time.
-        self._silent = {self._following} - {self.alias} if self._following else set()
-        others = (alias for alias in self._roster["members"] if alias != self.alias)
-        asked = [self._witness] if self._witness else [alias for alias in others if alias not in self._silent]
+        self._is_asking, self._silent = True, set()
+        others = [alias for alias in self._roster["members"] if alias not in (self.alias, self._following)]
+        asked = [self._witness] if self._witness else others
         self._contacts = {alias: _Contact(now) for alias in asked}
         self._talk(now) if asked else self._begin(now)
 
@@ -181,11 +181,13 @@ class Peer:
 
     def _begin(self, now: float) -> None:
         assert self._roster and self._rank is not None
-        self._is_asking, self._passed_here = False, []
+        self._is_asking, self._passed_here, last = False, [], self._following
         self._epoch, self._following = (max(self._epoch[0], self._highest) + 1, -self._rank), self.alias
         self.balancer = Balancer(*self._host.cells(), self._roster, self._last_words, now)
         self._contacts = {alias: _Contact(now) for alias in self._roster["members"]}
-        for alias in self._silent & self._contacts.keys():
+        if last in self._contacts and last != self.alias:
+            self._contacts[last].patience = 1 / 4  # it has been silent for a timeout already
+        for alias in self._silent:
             self.balancer.scheduler.disconnected(alias, now)
 
     def _stand_down(self, witness: str | None = None) -> None:
@@ -213,7 +215,7 @@ class Peer:
             if contact.sent_at is None:
                 if now >= contact.due or (has_orders.get(alias) and self._is_up(alias)):
                     self._send(alias, contact, now)
-            elif now - contact.sent_at > self._timeout:
+            elif now - contact.sent_at > contact.patience * self._timeout:
                 self._host.hang_up(alias)
                 self.link_lost(alias, now, since=contact.sent_at)
 
@@ -246,7 +248,9 @@ class Peer:
             if reply["is_free"]:
                 return self._answered(alias, now)
             self._stand_down(None if alias == self.alias else alias)
-            self._following, self._ask_at = None, now + min(_LONGEST_PAUSE, self._timeout / 4)
+            self._ask_at = now + min(_LONGEST_PAUSE, self._timeout / 4)
+            if self._following == self.alias:
+                self._following = None
         elif reply["kind"] == "report" and self.balancer:
             report, queue = reply["report"], reply["report"]["queue"]
             self.balancer.report(alias, report, now)
@@ -259,6 +263,7 @@ class Peer:
             longest = min(_LONGEST_PAUSE, self._timeout / 4)
             contact.pause = _SHORTEST_PAUSE if has_news else min(longest, contact.pause * 1.2)
             pause = max(contact.pause, min(longest, self.balancer.seconds_queued(alias) / 10))
+            contact.patience = 1
             contact.sent_at, contact.due = None, now + max(pause, len(self._contacts) / 200)
 
     def link_lost(
@@ -272,7 +277,7 @@ class Peer:
             self._rank = None
         elif self.balancer:
             self.balancer.scheduler.disconnected(alias, now if since is None else since)
-            contact.sent_at, contact.due = None, now + self._timeout / 4
+            contact.sent_at, contact.due, contact.patience = None, now + self._timeout / 4, 1
         else:
             self._silent.add(alias)
             self._answered(alias, now)

@@ -53,6 +53,9 @@ def test_detached_nodes_pass_cells_on_over_tls_notify_once_and_leave_nothing(lan
     trace.wait_for("end", 9, "b")
     # An idle node must stay in the run, since cells may yet come to it.
     lan.run("collect")
+    assert (
+        "still going" in lan.run("clean", "--run", "night", expect=None).text and journal(lan, "b").exists()
+    )
     trace.open("a")
     trace.open("c")
     lan.assert_no_processes()

@@ -31,6 +31,9 @@ def test_a_lost_nodes_unfinished_cells_move_first_and_its_results_are_made_again
     node = world.nodes[lost]
     assert not world.missing() and len(world.endings) == 1
     assert world.endings[0][1] < 1.15 * world.bound()
+    if lost == "n0":
+        assert [alias for alias, _ in world.take_overs] == ["n0", "n1"]
+        assert world.take_overs[1][1] < 30 + (0 if refuses else TIMEOUT) + 2
     # The last moment's results may have gone unreported.
     stranded = {cell for cell, _, _ in node.ended[: -node.slots]}
     again = {cell: at for (alias, cell), at in world.first_start.items() if alias != lost}

@@ -53,7 +53,9 @@ class Started(NamedTuple):
 class Journal:
     """Queued cells stay on disk and are known by their offsets, so that a long queue takes little memory."""
 
-    def __init__(self, folder: str, *, writable: bool = True) -> None:
+    def __init__(self, folder: str, *, writable: bool = True, ordered: bool = True) -> None:
+        """Only a reader that starts cells needs them `ordered`, which doubles their memory."""
+        self._is_ordered = ordered
         self.folder = folder
         flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
         self.fd = os.open(os.path.join(folder, FILE_NAME), flags, 0o600)
@@ -266,8 +268,9 @@ class Journal:
 
     def _queue(self, queued: QueuedCell, offset: int) -> None:
         self.queued[queued.cell] = offset
-        heap = self._heaps.setdefault((queued.resources, self.failed_on.get(queued.cell, ())), [])
-        heapq.heappush(heap, (-queued.cost, offset, queued.cell))
+        if self._is_ordered:
+            heap = self._heaps.setdefault((queued.resources, self.failed_on.get(queued.cell, ())), [])
+            heapq.heappush(heap, (-queued.cost, offset, queued.cell))
 
     def _unclaim(self, slot: int) -> list[int]:
         cells = [cell for cell, at in self.claimed.items() if at == slot]

@@ -84,7 +84,7 @@ class RunQueue:
         os.makedirs(os.path.join(folder, "attempts"), exist_ok=True)
         self.session = session
         self.reservations = Reservations(session.alias)
-        self.journal = journal = Journal(folder)
+        self.journal = journal = Journal(folder, ordered=False)
         journal.catch_up()
         self.touched = journal.touched = {*journal.queued, *journal.held, *journal.running}
         self.pools: list[Entry] = []

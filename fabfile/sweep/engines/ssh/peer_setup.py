@@ -45,10 +45,10 @@ from .coordinator import Coordinator
 
 T = TypeVar("T")
 
-_START_SECONDS = 0.2
-"""An attached controller lets the cells start first. A shorter sweep needs no peers."""
+_CELL_SECONDS, _SWEEP_SECONDS = 0.25, 1.0
+"""An attached controller begins once a cell or the sweep has run for this long. A shorter sweep needs no peers."""
 _STRAGGLER_SECONDS = 2.0
-"""It then waits this long for the next node to become ready, before it links those that are."""
+"""How long it waits for the next node to become ready, before it links those that are."""
 _UPDATE_SECONDS = 1.0
 
 
@@ -65,7 +65,8 @@ class PeerSetup:
         self._detach = detach
         self._nodes: dict[str, tuple[Node, dict[str, Any], float]] = {}
         """Each node that has been ready, with its size and the time of its login."""
-        self._link_at: float | None = None
+        self._changed_at: float | None = None
+        """When they last changed, if they have not been linked since."""
         self._group = Group()
         self._must_send_roster = False
         self._sent = b""
@@ -86,10 +87,9 @@ class PeerSetup:
         self._note_ready_nodes(now)
         if self._must_send_roster:
             self._update(now)
-        elif self._link_at is not None:
-            patience = 0 if not self._is_preparing() else math.inf if self._detach else _STRAGGLER_SECONDS
-            if now >= self._link_at + patience:
-                self._link_at = None
+        elif self._changed_at is not None:
+            if now >= self._changed_at + self._patience(now):
+                self._changed_at = None
                 if len(self._nodes) > 1 or self._group.routes:
                     self._start(self._link, {alias: node for alias, (node, _, _) in self._nodes.items()})
         elif self._group.routes and now >= self._update_at:
@@ -102,12 +102,18 @@ class PeerSetup:
         if self._scheduler.is_done:
             return True
         self._note_ready_nodes(now)
-        if self._link_at is not None or self._is_preparing():
+        if self._changed_at is not None or self._is_preparing():
             return False
         if self._group.routes and any(self._sent[cell] != OUTSIDE for cell in self._outside()):
             self._update(now)
             return False
         return True
+
+    def _patience(self, now: float) -> float:
+        if self._is_preparing():
+            return math.inf if self._detach else _STRAGGLER_SECONDS
+        starts = (began for state in self._scheduler.nodes.values() for began in state.load.running.values())
+        return 0 if self._detach or now - min(starts, default=now) > _CELL_SECONDS else _SWEEP_SECONDS
 
     def _is_preparing(self) -> bool:
         return any(
@@ -129,7 +135,7 @@ class PeerSetup:
             elif state.wanted and alias in self._nodes:
                 nodes[alias] = self._nodes[alias]
         if nodes != self._nodes:
-            self._nodes, self._link_at = nodes, now if self._detach else now + _START_SECONDS
+            self._nodes, self._changed_at = nodes, now
 
     def _outside(self) -> list[int]:
         owners = self._scheduler.transfers.owner.items()
