@@ -226,7 +226,8 @@ def test_on_the_oldest_python_no_message_runs_anything_outside_the_plan(fleet):
         message = {"kind": "order", "sender": "x", "epoch": [10**6, 0], "passed": [], "begun": []}
         return json.dumps(message | {"orders": nothing | {"is_first": True, "cursor": 0} | orders}).encode()
 
-    assert json.loads(reply_to(order(add=[8, -1, 10**9])))["report"]["queue"]["gone"] == [-1, 8, 10**9]
+    report = wait_until(lambda: json.loads(reply_to(order(add=[8, -1, 10**9]))).get("report"))
+    assert report["queue"]["gone"] == [-1, 8, 10**9]
     whole_cell = [0, 1, 1, 1, 0, 0, {"i": "99"}]
     for line in (
         order(add=[whole_cell]),

@@ -16,7 +16,7 @@ CELLS, ROSTER, STATES = "cells", "roster.json", "states"
 PROCESS = "process.json"
 """Who the peer is, its round and settings, and where it listens."""
 LEASE = "controller"
-"""It holds the pid of the controller's agent, which touches it at each exchange."""
+"""It names the controller's agent, which touches it at each exchange."""
 MOVED = "moved"
 """The peer touches it when a balancer changes the queue."""
 OVER = "over"
@@ -59,7 +59,7 @@ class Lease:
         self._folder = run_folder
         with contextlib.suppress(OSError):  # a full disk is reported by the exchange
             os.makedirs(peer_file(run_folder, ""), 0o700, exist_ok=True)
-            write_json(peer_file(run_folder, LEASE), os.getpid())
+            write_json(peer_file(run_folder, LEASE), processes.identify(os.getpid()))
 
     def renew(self) -> int:
         """Returns when a balancer last changed the queue, or 0."""
@@ -76,7 +76,8 @@ class LeaseWatcher:
 
     def __init__(self, run_folder: str) -> None:
         self._path = peer_file(run_folder, LEASE)
-        self._changed = self._pid = 0
+        self._changed = 0
+        self._agent: processes.Identity | None = None
         self._seen_at = -math.inf
 
     def is_held(self, timeout: float) -> bool:
@@ -85,7 +86,8 @@ class LeaseWatcher:
         except OSError:
             return False
         if changed != self._changed:
-            self._changed, self._seen_at, self._pid = changed, time.monotonic(), read_json(self._path, 0)
-        return (
-            time.monotonic() - self._seen_at < timeout and self._pid > 0 and process_table.exists(self._pid)
-        )
+            self._changed, self._seen_at, self._agent = changed, time.monotonic(), read_json(self._path)
+        if not self._agent or time.monotonic() - self._seen_at > timeout:
+            return False
+        # Without /proc the exact answer would cost a run of ps, several times a second.
+        return processes.is_alive(self._agent) if processes.HAS_PROC else process_table.exists(self._agent[0])
