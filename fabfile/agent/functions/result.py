@@ -33,7 +33,7 @@ def result_details(result: object, out: str) -> dict[str, Any]:
         name += "~"
     with open(os.path.join(out, name), "w") as file:
         file.write(text)
-    return {"note": f"its result is over 4 MB, so it is in {name}", "result_missed": True, "files": True}
+    return {"note": f"its result is over 4 MB, so it is in {name}", "files": True}
 
 
 def _plain(value: Any, strange: list[str]) -> Any:

@@ -65,7 +65,9 @@ class Target:
                 result = importlib.import_module("asyncio").run(result)
             if result is not None:
                 details.update(result_details(result, values["out"]))
-        except Exception as error:
+        except SystemExit:
+            raise
+        except BaseException as error:
             details.update(failure(error))
         return details
 
