@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..common import processes
 from ..protocol.gpus import Gpu
 from .facts import memory_mb
-from .sweep.memory import resident_bytes
+from .process_memory import resident_bytes
 
 NICENESS = 10
 """A pool runs at it too, and must still answer on a busy machine."""

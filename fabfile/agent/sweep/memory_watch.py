@@ -10,7 +10,8 @@ import time
 from ...common import processes
 from ...protocol.resources import memory_text
 from ...protocol.sweep.journal import AttemptDetails, Status, add_note
-from .memory import own_bytes, processes_by_attempt, resident_bytes
+from ..process_memory import own_bytes, resident_bytes
+from .memory import processes_by_attempt
 
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 2.0
