@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Mapping
 
 from ..common import children
 from ..common.files import free_bytes
@@ -51,8 +53,15 @@ def has_program(session: Session, name: str) -> bool:
     return os.access(os.path.join(session.workdir, path), os.X_OK)
 
 
+def has_gpu_tool(env: Mapping[str, str]) -> bool:
+    for tool in ("nvidia-smi", "amd-smi", "rocm-smi"):
+        with contextlib.suppress(FileNotFoundError):
+            return bool(children.find_program(tool, env.get("PATH", os.defpath)))
+    return False
+
+
 def devices(session: Session) -> list[Gpu]:
-    if not any(has_program(session, name=tool) for tool in ("nvidia-smi", "amd-smi", "rocm-smi")):
+    if not has_gpu_tool(session.environment):
         return []
     from .gpus import probe
 

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from ..common import processes
 from ..protocol.gpus import Gpu
-from .facts import memory_mb
+from .facts import has_gpu_tool, memory_mb
 from .process_memory import resident_bytes
 
 NICENESS = 10
 """A pool runs at it too, and must still answer on a busy machine."""
+_UNKNOWN = "an unknown user (the GPU tool gives no answer)"
 _IDLE_GPU_MB = 1000
 _IDLE_GPU_PERCENT = 50
 """A desktop alone stays below these two."""
@@ -35,11 +36,13 @@ class Use(NamedTuple):
         return int(slots * (1 - taken) + 0.5)
 
 
-def gpus_in_use(env: Mapping[str, str], held: Collection[str]) -> dict[str, str]:
+def gpus_in_use(env: Mapping[str, str], held: Collection[str], of_node: Collection[str]) -> dict[str, str]:
     """Who uses each GPU, the emptiest first. `held` are those that our own pools and gangs have."""
     from .gpus import probe
 
-    return users_of(probe(env), held, _own_name())
+    if gpus := probe(env):
+        return users_of(gpus, held, _own_name())
+    return dict.fromkeys(of_node, _UNKNOWN) if has_gpu_tool(env) else {}
 
 
 def users_of(gpus: list[Gpu], held: Collection[str], me: str) -> dict[str, str]:
@@ -50,6 +53,8 @@ def users_of(gpus: list[Gpu], held: Collection[str], me: str) -> dict[str, str]:
         users = {each["user"] for each in gpu["processes"] or () if not each["is_graphics"]}
         if any(name in held for name in names):
             users -= {me, None}
+        elif gpu["processes"] is None and gpu["used_mb"] is None and gpu["use_percent"] is None:
+            users = {_UNKNOWN}
         elif not users:
             # A container hides other containers' processes, but not what they take.
             drawn = sum(each["memory_mb"] or 0 for each in gpu["processes"] or ())
@@ -126,8 +131,5 @@ def _cores_by_ps(ours: Collection[int]) -> float:
 
 
 def main() -> None:
-    """Prints `gpus_in_use` for a pool, or nothing if no tool lists a GPU. The arguments are those that we hold."""
-    from .gpus import probe
-
-    if gpus := probe(os.environ):
-        print(json.dumps(users_of(gpus, sys.argv[1:], _own_name())))
+    """Prints `gpus_in_use` for a pool. The argument has `held` and `of_node`, as JSON."""
+    print(json.dumps(gpus_in_use(os.environ, *json.loads(sys.argv[1]))))

@@ -116,6 +116,8 @@ def _depth(value: Any) -> int:
 
 def _own_fields(row: dict[str, Any]) -> dict[str, Any]:
     own = {"resumed": row["resumed"], "restarted": row["restarted"]} if "resumed" in row else {}
+    if "cause" in row:
+        own["cause"] = row["cause"]
     if "gpus" in row:
         own["gpus"] = ",".join(row["gpus"])
     return flatten(row["result"], "result", flatten(row["params"], "params", own))

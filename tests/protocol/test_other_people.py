@@ -3,7 +3,9 @@
 import subprocess
 import sys
 
+from fabfile.agent import other_people
 from fabfile.agent.other_people import Meter
+from support.rental import write_program
 
 SPIN = """import sys, time
 print(flush=True); sys.stdin.readline()
@@ -21,3 +23,14 @@ def test_our_own_cells_do_not_count_as_other_peoples_load():
         child.stdin.write(b"\n")
         child.stdout.readline()
         assert ours.read([child.pid]).cores < theirs.read([]).cores
+
+
+def test_no_gpu_counts_as_free_while_its_tool_gives_no_answer(tmp_path):
+    def taken():
+        return list(other_people.gpus_in_use({"PATH": str(tmp_path)}, [], ["0", "1"]))
+
+    assert taken() == []
+    write_program(tmp_path / "nvidia-smi", "echo 'Failed to initialize NVML'; exit 18")
+    assert taken() == ["0", "1"]
+    write_program(tmp_path / "nvidia-smi", "echo 'GPU 0: A100'")
+    assert taken() == ["0"]

@@ -28,7 +28,11 @@ def gpus_of_others(session: Session) -> dict[str, str]:
 
     reservations = Reservations(session.alias)
     held = _held_gpus(reservations.reap() + reservations.elsewhere())
-    return {gpu: who for gpu, who in gpus_in_use(session.environment, held).items() if gpu in session.gpus}
+    return {
+        gpu: who
+        for gpu, who in gpus_in_use(session.environment, held, session.gpus).items()
+        if gpu in session.gpus
+    }
 
 
 def _held_gpus(entries: list[Entry]) -> set[str]:

@@ -198,7 +198,7 @@ class Admission:
             return longest
         if neighbours.wants_gpus:
             theirs = [holding for other in self._others for holding in other["held"]]
-            neighbours.look_at_gpus(self._journal.latest_round["env"], [*held, *theirs])
+            neighbours.look_at_gpus(self._journal.latest_round["env"], [*held, *theirs], self.node["gpus"])
         if self.node.get("shared"):
             neighbours.give_way(held)
             if self._journal.queued:

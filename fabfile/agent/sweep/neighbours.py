@@ -44,7 +44,7 @@ class Neighbours:
     def knows_use(self) -> bool:
         return self._use is not None and time.monotonic() < self._use_until + _FRESH_SECONDS
 
-    def look_at_gpus(self, env: dict[str, str], held: Sequence[Holding]) -> None:
+    def look_at_gpus(self, env: dict[str, str], held: Sequence[Holding], of_node: list[str]) -> None:
         """The vendors' tools can take seconds, so a child asks them. Its exit wakes the pool."""
         if self._is_asking:
             return
@@ -53,7 +53,6 @@ class Neighbours:
         reading, writing = os.pipe()
 
         def take_answer(_: object) -> None:
-            # A tool that has stopped answering does not make the GPUs free.
             with open(reading, "rb") as answer, contextlib.suppress(ValueError):
                 self.gpus = json.load(answer)
             now = time.monotonic()
@@ -61,7 +60,7 @@ class Neighbours:
             self._is_asking = self.wants_gpus = False
 
         try:
-            argv = program("other_people", *ours)
+            argv = program("other_people", json.dumps([sorted(ours), of_node]))
             children.spawn(argv, {**os.environ, **env}, "/", writing, 2, on_exit=take_answer)
             self._is_asking = True
         except OSError:  # the next turn tries again
