@@ -112,8 +112,11 @@ class PeerSetup:
     def _patience(self, now: float) -> float:
         if self._is_preparing():
             return math.inf if self._detach else _STRAGGLER_SECONDS
-        starts = (began for state in self._scheduler.nodes.values() for began in state.load.running.values())
-        return 0 if self._detach or now - min(starts, default=now) > _CELL_SECONDS else _SWEEP_SECONDS
+        loads = [state.load for state in self._scheduler.nodes.values() if state.ready]
+        if self._detach:  # the pools start first
+            return _CELL_SECONDS if any(load.count and not load.running for load in loads) else 0
+        oldest = min((began for load in loads for began in load.running.values()), default=now)
+        return 0 if now - oldest > _CELL_SECONDS else _SWEEP_SECONDS
 
     def _is_preparing(self) -> bool:
         return any(
