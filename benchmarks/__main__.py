@@ -16,6 +16,7 @@ from . import (
     throughput,
     transfer,
 )
+from .chaos import soak
 from .measure import Scoreboard
 
 BENCHMARKS = {
@@ -43,7 +44,13 @@ BENCHMARKS = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="benchmarks/run", description="Exits with 1 if a target is missed.")
+    if sys.argv[1:2] == ["chaos"]:
+        return soak.main(sys.argv[2:])
+    parser = argparse.ArgumentParser(
+        prog="benchmarks/run",
+        description="Exits with 1 if a target is missed.",
+        epilog="For the soak, see benchmarks/run chaos --help.",
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Default: all of {', '.join(BENCHMARKS)}.")
     parser.add_argument(
         "--runs", type=int, default=3, help="Runs of each; short work gets three times as many."

@@ -15,8 +15,8 @@ from support.fleet import BIN, Done, Fleet, Running
 
 
 class Rig(Fleet):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, namespaces=True, quick_logins=False)
+    def __init__(self, folder: Path, quick_logins: bool = False) -> None:
+        super().__init__(folder, namespaces=True, quick_logins=quick_logins)
         sockets = self.tmp / "fabfleet-peers"  # where close_masters looks
         sockets.mkdir()
         self.ssh = f"ssh -F {self.ssh_config}"
