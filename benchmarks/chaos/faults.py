@@ -55,8 +55,12 @@ class Faults:
         return Hit(f"{work.name}, {' and '.join(names)}", lambda: [task.kill() for task in tasks])
 
     def _find(self, *texts: str) -> list[tuple[str, int]]:
-        found = ((alias, *each) for alias in NODES for each in self._machines.running_on(alias).items())
-        return [(alias, pid) for alias, pid, line in found if any(text in line for text in texts)]
+        pids = {
+            pid for pid, line in self._machines.processes().items() if any(text in line for text in texts)
+        }
+        return [
+            (alias, pid) for alias in NODES if pids for pid in sorted(pids & self._machines.pids_on(alias))
+        ]
 
     def _killing(self, *texts: str) -> Callable[[Random], Hit | None]:
         def kill(draw: Random) -> Hit | None:
@@ -71,11 +75,15 @@ class Faults:
         return _kill(*draw.choice([each for each in found if each[0] == found[0][0]])) if found else None
 
     def _take_out(
-        self, draw: Random, begin: Callable[[str], object], end: Callable[[str], object]
+        self,
+        draw: Random,
+        begin: Callable[[str], object],
+        end: Callable[[str], object],
+        among: Sequence[str] = NODES,
     ) -> Hit | None:
-        alias = draw.choice(NODES)
-        if alias in self._out:
+        if not (running := [alias for alias in among if alias not in self._out]):
             return None
+        alias = draw.choice(running)
         self._out.add(alias)
         begin(alias)
         return Hit(alias, lambda: (end(alias), self._out.remove(alias)))
@@ -99,7 +107,7 @@ class Faults:
                 with path.open("r+b") as file:
                     file.truncate(path.stat().st_size - draw.randint(1, len(file.readlines()[-1])))
 
-        return self._take_out(draw, power_cut, self._machines.power_on) if all(map(journals, NODES)) else None
+        return self._take_out(draw, power_cut, self._machines.power_on, list(filter(journals, NODES)))
 
     def _cut(self, draw: Random) -> Hit:
         alias = draw.choice(NODES)

@@ -36,6 +36,7 @@ class Machines(Rig):
         if not self._faketime or not _NODE_PYTHON.exists():
             lacking("faketime and Python 3.9")
         super().__init__(folder, quick_logins=True)
+        self.has_peers = peers
         self._cuts: list[tuple[str, str]] = []
         self._frozen: dict[str, set[int]] = {}
         self.trace = folder / "trace"
@@ -71,30 +72,25 @@ class Machines(Rig):
         """A node's home, or the controller's results/, as it is reached from here."""
         return Path(f"/proc/{self._namespace(name).pid}/root{self._mount_point(name)}")
 
-    def running_on(self, alias: str) -> dict[int, str]:
-        """Command lines by pid, without sshd."""
-        inside = self._pids_on(alias)
-        return {pid: line for pid, line in self.processes().items() if pid in inside}
-
-    def _pids_on(self, alias: str) -> set[int]:
+    def pids_on(self, alias: str) -> set[int]:
         holder = self._namespace(alias).pid
         return set(filter(processes.is_alive, processes.sharing_a_network_with([holder]))) - {holder}
 
     def freeze(self, alias: str) -> None:
         frozen = self._frozen.setdefault(alias, set())
-        while new := self._pids_on(alias) - frozen:
+        while new := self.pids_on(alias) - frozen:
             _send(new, signal.SIGSTOP)
             frozen |= new
 
     def thaw(self, alias: str) -> None:
-        _send(self._frozen.pop(alias) & self._pids_on(alias), signal.SIGCONT)
+        _send(self._frozen.pop(alias) & self.pids_on(alias), signal.SIGCONT)
 
     def power_off(self, alias: str) -> None:
         """Its processes are frozen first, so that none sees another end."""
         self.freeze(alias)
         processes.kill(self._frozen.pop(alias))
         self.servers[alias].stop()
-        wait_until(lambda: not self._pids_on(alias), f"the processes of {alias} to die")
+        wait_until(lambda: not self.pids_on(alias), f"the processes of {alias} to die")
 
     def power_on(self, alias: str) -> None:
         boot_id = self.folder / f"boot-{uuid.uuid4()}"

@@ -67,6 +67,13 @@ class Round:
         if draw.random() < 0.5:
             self._works.append(Launch(machines, draw, seconds * draw.uniform(0.2, 0.6)))
 
+    def _is_under_way(self, machines: Machines) -> bool:
+        wanted = "*/peers/roster.json" if machines.has_peers else "*/attempts/*"
+        return all(any(machines.disk(alias).glob(f"fabfleet/*/.fabfleet/runs/*/{wanted}")) for alias in NODES)
+
+    def _is_idle(self, machines: Machines) -> bool:
+        return all(work.is_seen_to for work in self._works) and not machines.processes()
+
     def _inject(self, machines: Machines) -> None:
         draw, faults = Random(self._draw.random()), Faults(machines, self._works)
         undos: list[tuple[float, str, Callable[[], object]]] = []
@@ -86,16 +93,23 @@ class Round:
                         work.attend()
                 time.sleep(0.02)
 
-        wait(draw.uniform(1, 4))
+        wait(draw.uniform(0.5, 2))
+        # Most rounds let the work begin first. The others disturb its start.
+        give_up = time.monotonic() + (PATIENCE if draw.random() < 0.8 else 0)
+        while time.monotonic() < give_up and not (self._is_under_way(machines) or self._is_idle(machines)):
+            wait(0.2)
+        deck: list[str] = []
         for _ in range(self._faults):
             own = Random(draw.random())
             wait(own.expovariate(1 / _SECONDS_A_FAULT))
-            if all(work.is_seen_to for work in self._works) and not machines.processes():
-                break  # there is nothing left to disturb
-            duration, hit = own.choice(_DURATIONS), None
-            while not hit:
-                kind = own.choice(list(faults.kinds))
-                hit = faults.kinds[kind](own)
+            if self._is_idle(machines):
+                break
+            # Every kind gets its turn. One that finds nothing to hit stays on top.
+            duration, more = own.choice(_DURATIONS), own.sample(list(faults.kinds), len(faults.kinds))
+            tries = enumerate(deck + more)
+            place, kind, hit = next((at, kind, hit) for at, kind in tries if (hit := faults.kinds[kind](own)))
+            deck += more if place >= len(deck) else []
+            del deck[place]
             self.injected[kind] += 1
             self._note(f"{kind}: {hit.what}")
             if hit.undo:

@@ -66,7 +66,7 @@ class Attempt:
             self._stdout = self.pipes[0]
             self.pid = children.spawn(argv, env, cwd, *writing_ends, on_exit=self._on_exit).pid
         except OSError as error:
-            self._not_started(error)
+            self.not_started(error)
         finally:
             for fd in writing_ends:
                 os.close(fd)
@@ -75,7 +75,7 @@ class Attempt:
         """None once it has been reaped, since the id may be in use again."""
         return processes.identify(self.pid) if self.pid and self._exited == math.inf else None
 
-    def _not_started(self, error: OSError) -> None:
+    def not_started(self, error: OSError) -> None:
         self._disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         self._write_log(f"fabfleet: cannot start it: {error.strerror}: {error.filename}\n".encode())
         self._note_exit(127 if error.errno == errno.ENOENT else 126)

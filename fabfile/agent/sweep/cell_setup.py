@@ -42,10 +42,15 @@ class CellSetups:
         names = self._journal.file_settings(queued).get("pass_env")
         return missing_values(names) if names else []
 
-    def begin_checkpoint(self, queued: QueuedCell) -> None:
+    def begin_checkpoint(self, queued: QueuedCell) -> OSError | None:
+        """It returns an error, since the journal has the cell's start already and needs an end."""
         from .checkpoints import begin_attempt
 
-        self._checkpoints[queued.cell] = begin_attempt(self._journal.folder, queued)
+        try:
+            self._checkpoints[queued.cell] = begin_attempt(self._journal.folder, queued)
+        except OSError as error:
+            return error
+        return None
 
     def end_checkpoint(self, cell: int, status: Status, details: AttemptDetails) -> None:
         if begun := self._checkpoints.pop(cell, None):

@@ -58,7 +58,7 @@ class FunctionAttempt(Attempt):
                 self._on_exit(worker.child)
         except OSError as error:
             self._end_family()
-            self._not_started(error)
+            self.not_started(error)
 
     def identify(self) -> processes.Identity | None:
         return self._worker.process if self._worker else None

@@ -34,8 +34,10 @@ _CONTROLLER_SECONDS = 60
 @handles(KeepNotice)
 def keep(session: Session, folder: str, notice: Notice) -> None:
     run_folder = os.path.join(session.state, folder)
-    os.makedirs(run_folder, exist_ok=True)
-    write_json(f"{run_folder}/{NOTICE_FILE}", notice)
+    # A node with a full disk must still hand over its results. The controller then runs the command.
+    with contextlib.suppress(OSError):
+        os.makedirs(run_folder, exist_ok=True)
+        write_json(f"{run_folder}/{NOTICE_FILE}", notice)
     # Unlike flock, this lock is not handed on to the agent's forks. It goes when the login does.
     with contextlib.suppress(OSError):
         fcntl.lockf(os.open(f"{run_folder}/{_LOCK_FILE}", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)

@@ -36,6 +36,8 @@ RESERVE_FILE = "ballast"
 """It is deleted when the disk is full, so that the last records can still be written."""
 RESERVE_BYTES = 2**18
 ROOM_TO_START = 2**20
+HOLD_SECONDS = 30
+"""How long cells that are being moved wait for a controller that may have died."""
 POOL_DIED = "its pool was killed, or the node restarted"
 _LEASE_SECONDS = 0.05
 """For so long a cell's allocation may pass to the next of its size. Allocating costs more than a short call."""
@@ -232,7 +234,10 @@ class Pool:
         self._disk_full = self._disk_full and free_bytes(journal.folder) < ROOM_TO_START
         now = time.time()
         self._lacking = []
-        expired = [cell for cell, (_, until) in journal.held.items() if until <= now]
+        # A hold that ends far ahead was made before the clock was set back.
+        expired = [
+            cell for cell, (_, until) in journal.held.items() if not 0 < until - now < 2 * HOLD_SECONDS
+        ]
         releases: list[Event] = [("release", expired)] if expired else []
         try:
             append_using_reserve(journal, self._unrecorded + releases)
@@ -294,10 +299,11 @@ class Pool:
         config = self._journal.file_settings(queued)
         name = self._journal.running[queued.cell].attempt
         path = attempt_path(self._journal.folder, name)
-        if "needs_checkpoint" in config:
-            self._setups.begin_checkpoint(queued)
         setup = self._setups.of(queued, name, allocation)
-        if "function" in config:
+        if "needs_checkpoint" in config and (error := self._setups.begin_checkpoint(queued)):
+            attempt = Attempt(path, f"{self._mark}={name}", None, None)
+            attempt.not_started(error)
+        elif "function" in config:
             attempt = self._call(path, config, setup, allocation)
         else:
             values, env, cwd = setup

@@ -61,6 +61,7 @@ from .journal import FILE_NAME, Journal
 from .passed import require_values
 from .peer_files import Lease, end_peer, has_had_peer, peer_process
 from .pool import (
+    HOLD_SECONDS,
     POOL_DIED,
     RESERVE_BYTES,
     RESERVE_FILE,
@@ -70,8 +71,6 @@ from .pool import (
 )
 from .recovery import note_dropped
 
-HOLD_SECONDS = 30
-"""How long cells that are being moved wait for a controller that may have died."""
 _MOST_FALSE_STARTS = 5
 _HELD_UP_SECONDS = 10
 

@@ -1,0 +1,58 @@
+"""A real pool and its agent's requests, when the disk refuses a write or the clock has jumped."""
+
+import errno
+import json
+import os
+import subprocess
+import time
+
+import pytest
+
+from fabfile.agent.programs import program
+from fabfile.agent.session import Session
+from fabfile.agent.sweep import notify
+from fabfile.agent.sweep.journal import Journal
+from fabfile.protocol.sweep.journal import round_on_node
+
+
+@pytest.fixture
+def run_pool(tmp_path):
+    def run(*events, **keys):
+        """Runs a pool on cell 0 until it exits. Returns the attempts' records."""
+        (tmp_path / "attempts").mkdir()
+        file = {"command": {"argv": [["true"]]}, "env": {}, "names": [], "needs_out": False, "cwd": ""}
+        file |= {"timeout": None, "retries": 0, "has_cost": False, **keys}
+        request = {"round": 1, "code": "", "configs": [file], "slots": 1, "gpus": []}
+        journal = Journal(str(tmp_path))
+        settings = round_on_node(request, str(tmp_path), 1, {}, {})
+        journal.append([("round", settings), ("add", 0, 1, 1.0, 1, 0, 0, {}), *events])
+        journal.close()
+        pool = program("sweep.pool", str(tmp_path), "a", f"FABFLEET_MARK_{os.urandom(8).hex()}")
+        subprocess.run(pool, env=os.environ | {"FABFLEET_TMP": str(tmp_path)}, check=True, timeout=20)
+        events = map(json.loads, (tmp_path / "journal.jsonl").read_text().splitlines())
+        return [event[1] for event in events if event[0] == "end"]
+
+    return run
+
+
+def test_a_cell_whose_checkpoint_folder_cannot_be_made_ends_and_says_why(run_pool, tmp_path):
+    (tmp_path / "checkpoints").touch()
+    (record,) = run_pool(needs_checkpoint=True)
+    assert record["status"] == "failed"
+    assert "cannot start it: Not a directory" in (tmp_path / f"attempts/{record['id']}.log").read_text()
+
+
+def test_a_hold_from_before_the_clock_was_set_back_lapses(run_pool):
+    (record,) = run_pool(("hold", [0], time.time() + 3600))
+    assert record["status"] == "ok"
+
+
+def test_a_login_goes_on_if_a_full_disk_refuses_the_notice(tmp_path, monkeypatch):
+    def refuse(path, _):
+        raise OSError(errno.ENOSPC, "No space left on device", path)
+
+    monkeypatch.setattr(notify, "write_json", refuse)
+    node = {"alias": "a", "workdir": str(tmp_path), "python": "python3", "env": {}, "timeout": 60}
+    session = Session(None, node)
+    notify.keep(session, "run", {"round": 1})
+    assert notify.claim(session, "run", 1) is None
