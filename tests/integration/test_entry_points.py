@@ -1,5 +1,6 @@
 """inv and fab in a clone, the installed program, and the collection in someone's own tasks."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,12 @@ import sysconfig
 import pytest
 
 from fabfile import ns
+from support.dashboard import Served
 from support.fleet import BIN, REPOSITORY
+
+CALLS = """from fabfleet import Cluster
+with Cluster().executor() as pool:
+    print(list(pool.map(lambda n: n * n, range(4))))"""
 
 
 @pytest.fixture
@@ -55,6 +61,12 @@ def test_the_stock_programs_give_exit_2_for_a_wrong_flag(fleet, clone, program):
     assert "--json" in fleet.run("status", "--jsn", program=[BIN / program], cwd=clone, expect=2).stderr
 
 
+def files_in(folder):
+    return {
+        path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"
+    }
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_it_works_in_an_empty_folder_and_in_users_own_tasks(fleet, clone, source):
     env = fleet.folder / "env"
@@ -69,14 +81,24 @@ def test_installed_it_works_in_an_empty_folder_and_in_users_own_tasks(fleet, clo
     # The dependencies are borrowed. This checkout is not, since an editable install's hook is not run.
     (site,) = env.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    sources = files_in(clone / "fabfile")
     shutil.rmtree(clone)
     assert not (site / "fabfile").exists()
-    packed, ours = (root / "dashboard/static" for root in (site / "fabfleet", REPOSITORY / "fabfile"))
-    assert {path.name for path in packed.rglob("*")} == {path.name for path in ours.rglob("*")}
+    assert files_in(site / "fabfleet") == sources
+    assert (site / "hydra_plugins/fabfleet_launcher.py").exists()
 
-    fleet.run("init", program=[env / "bin/fabfleet"])
-    fleet.run("scatter", "--configs", "sweep.yaml", program=[env / "bin/fabfleet"])
+    program = [env / "bin/fabfleet"]
+    fleet.run("init", program=program)
+    fleet.run("scatter", "--configs", "sweep.yaml", "--run", "pi", program=program)
     assert [row["result"]["pi"] for row in fleet.rows()] == pytest.approx([3.14] * 6, abs=0.2)
+    assert fleet.run("-c", CALLS, program=[env / "bin/python"]).stdout == "[0, 1, 4, 9]\n"
+    with contextlib.closing(Served(fleet, program=program)) as dashboard:
+        assert (
+            dashboard.send(dashboard.prefix).body
+            == (site / "fabfleet/dashboard/static/index.html").read_bytes()
+        )
+        assert sorted(run["ok"] for run in dashboard.get("runs")["runs"]) == [4, 6]
+
     own = "from invoke import task\nfrom fabfleet import ns\n@task\ndef mine(c): print('my task')\nns.add_task(mine)"
     for module, file in {"invoke": "tasks.py", "fabric": "fabfile.py"}.items():
         fleet.write(file, own)

@@ -52,8 +52,8 @@ def _refuse(constant):
 class Served(Client):
     """`fabfleet dashboard`, running."""
 
-    def __init__(self, fleet, *flags):
-        self.running = fleet.start("dashboard", *flags)
+    def __init__(self, fleet, *flags, **how):
+        self.running = fleet.start("dashboard", *flags, **how)
         self.running.wait_for_text("Serving until")
         super().__init__(self.running.text.split()[0])
 
