@@ -10,8 +10,8 @@ GROUPS = {
     "Starting work": {
         "scatter": "--configs sweep.yaml --run first --detach",
         "resume": "--run first --where 'n >= 100'",
-        "launch": "--nodes @gpu --max-restarts 3 --cmd 'python train.py'",
-        "launch-workers": "--count 7 --cmd 'python worker.py --id {id}'",
+        "launch": "--nodes @gpu --max-restarts 3 --cmd '{python} train.py'",
+        "launch-workers": "--count 7 --cmd '{python} worker.py --id {id}'",
         "bench": "--config bench.yaml",
     },
     "Watching and stopping": {
@@ -33,7 +33,7 @@ GROUPS = {
         "exec": "--cmd 'df -h .'",
         "shell": "--nodes studio1",
         "put": "--src data --dest '~/data'",
-        "get": "--src logs --dest fetched",
+        "get": "--src logs --dest results/fetched",
         "forward": "--nodes studio1 --port 6006",
         "drain": "--nodes studio1",
     },

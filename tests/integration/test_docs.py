@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,16 +11,20 @@ from fabfile.bench import settings
 from fabfile.inventory import inventory, node, slurm_settings
 from fabfile.sweep import files, sampling
 from support.fleet import BIN, REPOSITORY
+from support.launch import client
 
-PAGES = {path: path.read_text() for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+PAGES = {
+    path: path.read_text() for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
+}
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
-WITH_EXAMPLES = [path for path, text in PAGES.items() if path.parent.name == "docs" and "```sh\n" in text]
+WITH_EXAMPLES = [path for path, text in PAGES.items() if path.name != "README.md" and "```sh\n" in text]
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda path: str(path.relative_to(REPOSITORY / "docs")))
 def test_the_examples_run(lan, start_slurm, page):
+    programs = Path(client("torch")).parent if "import torch\n" in PAGES[page] else BIN
     for alias in ["studio1", "mini1", *(["gpu01", "gpu02"] if "gpu[01-02]" in PAGES[page] else [])]:
-        lan.add_node(alias, listed=False, login_env={"PATH": f"{BIN}:/usr/bin:/bin"})
+        lan.add_node(alias, listed=False, login_env={"PATH": f"{programs}:/usr/bin:/bin"})
     if "--engine slurm" in PAGES[page]:
         start_slurm("studio1", "mini1")
     if page.stem != "getting-started":
@@ -32,7 +37,11 @@ def test_the_examples_run(lan, start_slurm, page):
     lan.env["PATH"] = f"{wrapper.parent}:{BIN}:{lan.env['PATH']}"
     for language, text in BLOCK.findall(PAGES[page]):
         if language == "sh":
-            assert lan.run(text, program=["sh", "-ec"]).stdout
+            status = 1 if text.endswith("# exits with 1\n") else 0
+            printed = lan.run(text, program=["sh", "-ec"], expect=status).stdout
+            assert printed
+        elif language == "output":
+            assert set(text.splitlines()) <= {line.rstrip() for line in printed.splitlines()}, printed
         elif language in ("yaml", "python"):
             lan.write(re.match(r"# (\S+\.\w+)\n", text)[1], text)
 
