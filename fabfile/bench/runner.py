@@ -12,7 +12,6 @@ from ..config.value import Section, Value
 from ..debug import log
 from ..deploy.sync import Sync, preparing
 from ..errors import InputError, NodeError, Say
-from ..gang.addresses import describe_unreached, find_addresses
 from ..gang.failure import Failure
 from ..gang.gang import OnLine
 from ..gang.ports import free_port
@@ -24,6 +23,7 @@ from ..inventory.node import Node
 from ..protocol.gang.reserve import Reserved
 from ..runs.folder import RunFolder, is_run, list_runs, run_name
 from ..runs.handle import Counts
+from ..transport.addresses import describe_unreached, find_addresses
 from ..transport.agent_client import AgentClient
 from ..transport.sessions import SessionPool, node_failures
 from . import rows

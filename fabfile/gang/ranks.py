@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..config.placeholders import Command
-from .addresses import Address
+from ..transport.addresses import Address
 from .process import Process
 
 MASTER_PORT = 29500

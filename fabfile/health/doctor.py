@@ -7,10 +7,10 @@ from typing import Any
 
 from ..common.errors import describe
 from ..errors import NodeError, Say, UnreachableError
-from ..gang.addresses import find_addresses
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
 from ..runs.speeds import seed_speeds
+from ..transport.addresses import find_addresses
 from ..transport.group import successes
 from ..transport.sessions import SessionPool
 from .checks import Check, check_node

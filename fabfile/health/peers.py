@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..gang.peer_links import LinkFinder, make_certificate
 from ..inventory.inventory import Inventory
 from ..protocol.peers.links import CloseTrialListener, OpenTrialListener
+from ..transport.peer_links import LinkFinder, make_certificate
 from ..transport.sessions import SessionPool
 from .checks import Check
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from ..common.environment import combine
 from ..deploy.sync import Sync, preparing
 from ..errors import NodeError, Say
-from ..gang.addresses import find_addresses
 from ..gang.failure import Failure
 from ..gang.gang import Gang
 from ..gang.ports import free_port
@@ -16,6 +15,7 @@ from ..gang.process import Process
 from ..gang.ranks import MASTER_PORT, ranked_workers
 from ..inventory.inventory import Inventory
 from ..inventory.node import Node
+from ..transport.addresses import find_addresses
 from ..transport.sessions import SessionPool, node_failures
 from .options import Options
 from .trial import Log, Status, Trial

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..gang.addresses import Address
 from ..training.layout import NodeRoles, PlannedProcess
+from ..transport.addresses import Address
 from .text import table
 
 

@@ -11,7 +11,6 @@ from ..config.value import Value
 from ..debug import log
 from ..deploy.sync import Sync
 from ..errors import FleetError, NodeError, Say
-from ..gang.addresses import Address, describe_unreached, find_addresses, tested
 from ..gang.failure import Failure
 from ..gang.gang import Gang, OnLine
 from ..gang.ports import free_port
@@ -24,6 +23,7 @@ from ..protocol.gang.job import CHECKPOINT, OUT, StoredJob, StoreJob
 from ..protocol.gang.record import StopGang, gang_folder
 from ..protocol.gang.supervisor import DetachedPlan, Rendezvous
 from ..runs.folder import RunFolder
+from ..transport.addresses import Address, describe_unreached, find_addresses, tested
 from ..transport.group import failures
 from ..transport.logout import warn_about_logout
 from ..transport.sessions import SessionPool

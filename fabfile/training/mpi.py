@@ -14,11 +14,11 @@ from dataclasses import replace
 
 from ..common.command import quote
 from ..config.placeholders import literal_command
-from ..gang.addresses import Address
 from ..gang.failure import Failure
 from ..gang.gang import Gang
 from ..gang.process import Process
 from ..protocol.gang.record import MPI_DAEMONS
+from ..transport.addresses import Address
 from .mpi_setup import OPEN_MPI_4, MpiSetup
 
 _RANK_SCRIPT = 'eval "script=\\$FABFLEET_RANK_$OMPI_COMM_WORLD_RANK"; . "$script"'

@@ -10,9 +10,9 @@ from ipaddress import IPv4Network
 from ..common.environment import extends
 from ..debug import log
 from ..errors import FleetError
-from ..gang.addresses import Address
 from ..inventory.names import fold_names
 from ..protocol.gang.mpi import GetMpirunVersion
+from ..transport.addresses import Address
 from ..transport.group import failures, in_parallel
 from ..transport.sessions import SessionPool, node_failures
 

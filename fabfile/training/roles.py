@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from ..common.environment import combine
-from ..gang.addresses import Address
 from ..gang.ports import free_port
 from ..gang.process import Process
 from ..gang.ranks import MASTER_PORT, interface_variables, rank_variables
+from ..transport.addresses import Address
 from ..transport.sessions import SessionPool
 from .layout import PlannedProcess
 from .settings import JobSettings

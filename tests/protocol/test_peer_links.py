@@ -10,9 +10,9 @@ import pytest
 from fabfile.agent.peers.dialer import Dialer, LinkError
 from fabfile.agent.peers.listener import GREETING, Listener
 from fabfile.errors import InputError
-from fabfile.gang.peer_links import make_certificate
 from fabfile.inventory.inventory import Inventory
 from fabfile.inventory.starter import write_starter_files
+from fabfile.transport.peer_links import make_certificate
 from support.fleet import REPOSITORY
 
 

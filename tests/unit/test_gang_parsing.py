@@ -2,8 +2,8 @@
 
 from fabfile.agent.gang.network import listens_in_netstat, parse_address
 from fabfile.config.placeholders import literal_command
-from fabfile.gang.addresses import candidates
 from fabfile.gang.process import STDOUT, Process, Progress
+from fabfile.transport.addresses import candidates
 
 
 def test_lines_are_whole_however_the_bytes_arrive():

@@ -8,7 +8,6 @@ from typing import Any
 
 from ....config.placeholders import Command
 from ....errors import FleetError, NodeError, Say
-from ....gang.addresses import find_addresses
 from ....gang.gang import Gang
 from ....gang.process import Process
 from ....inventory.inventory import Inventory
@@ -16,6 +15,7 @@ from ....inventory.node import Node
 from ....protocol.facts import GetLoginAddress
 from ....protocol.sweep.dask_version import GetDaskVersion
 from ....protocol.sweep.dask_worker import NODE_VARIABLE, OwnNode
+from ....transport.addresses import find_addresses
 from ....transport.agent_client import AgentClient
 from ....transport.group import in_parallel
 from ....transport.sessions import SessionPool

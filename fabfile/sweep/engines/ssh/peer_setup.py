@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 from ....common.files import read_json, remove_file
 from ....debug import log, start_thread
 from ....errors import NodeError
-from ....gang.peer_links import Group, LinkFinder, make_certificate
 from ....inventory.inventory import Inventory
 from ....inventory.node import Node
 from ....protocol.peers.daemon import (
@@ -40,6 +39,7 @@ from ....protocol.peers.links import Endpoint, LinkSettings
 from ....scheduling.scheduler import Link
 from ....transport.agent_client import AgentClient
 from ....transport.group import failures
+from ....transport.peer_links import Group, LinkFinder, make_certificate
 from ...store import Store
 from .coordinator import Coordinator
 

@@ -19,9 +19,9 @@ from ..protocol.peers.links import (
     Route,
     TrialResult,
 )
-from ..transport.agent_client import AgentClient
-from ..transport.group import failures, successes
 from .addresses import candidates
+from .agent_client import AgentClient
+from .group import failures, successes
 
 T = TypeVar("T")
 
@@ -75,6 +75,24 @@ def make_certificate() -> str:
     return (private + certificate.public_bytes(pem)).decode()
 
 
+def addresses_to_open(facts: dict[str, NetworkFacts]) -> dict[str, list[str]]:
+    if len({fact["machine"] for fact in facts.values()}) == 1:
+        return {alias: [fact["lan_ip"] or "127.0.0.1"] for alias, fact in facts.items()}
+    return {alias: [a.ip for a in own[:_MOST_ADDRESSES]] for alias, own in candidates(facts).items()}
+
+
+def routes_to(node: Node, endpoint: Endpoint, addresses: list[str], ways: tuple[str, ...]) -> list[Route]:
+    routes: list[Route] = [("lan", address, port) for address, port in endpoint["ports"]]
+    if "ssh" in ways and node.local:
+        routes.append(("local", endpoint["socket"]))
+    elif "ssh" in ways:
+        login = [*(["-l", node.user] if node.user else []), *(["-p", str(node.port)] if node.port else [])]
+        # The name may be known only to the controller's ssh config.
+        hosts = dict.fromkeys([node.host, *(ip for ip in addresses[:1] if ip != "127.0.0.1")])
+        routes += [("ssh", [*login, host], endpoint["bridge"]) for host in hosts]
+    return routes
+
+
 class LinkFinder:
     """It remembers what it has found, so a later search tries only what is new, and a silent node keeps its place."""
 
@@ -94,7 +112,7 @@ class LinkFinder:
         """`listen` makes a node listen, or says where it does."""
         described = each(lambda agent: agent.call(DescribeNetwork(lan_ip=agent.node.lan_ip)), nodes)
         self._facts |= successes(described)
-        addresses = self._addresses({alias: self._facts[alias] for alias in nodes if alias in self._facts})
+        addresses = addresses_to_open({alias: self._facts[alias] for alias in nodes if alias in self._facts})
 
         def settings(agent: AgentClient) -> LinkSettings:
             own = addresses[agent.node.alias] if "lan" in self._ways else []
@@ -102,7 +120,7 @@ class LinkFinder:
 
         listening = each(lambda agent: listen(agent, settings(agent)), successes(described))
         for alias, endpoint in successes(listening).items():
-            routes = self._routes_to(nodes[alias], endpoint, addresses[alias])
+            routes = routes_to(nodes[alias], endpoint, addresses[alias], self._ways)
             if (endpoint, routes) != (self._endpoints.get(alias), self._routes.get(alias)):
                 self._endpoints[alias], self._routes[alias], self._trials[alias] = endpoint, routes, {}
         known = [alias for alias in nodes if alias in self._endpoints]
@@ -115,25 +133,6 @@ class LinkFinder:
         group.alone |= {alias: error for alias, error in errors.items() if alias not in known}
         group.alone = {alias: f"{_ON_ITS_OWN}, because {why}" for alias, why in group.alone.items()}
         return group
-
-    def _addresses(self, facts: dict[str, NetworkFacts]) -> dict[str, list[str]]:
-        if len({fact["machine"] for fact in facts.values()}) == 1:
-            return {alias: [fact["lan_ip"] or "127.0.0.1"] for alias, fact in facts.items()}
-        return {alias: [a.ip for a in own[:_MOST_ADDRESSES]] for alias, own in candidates(facts).items()}
-
-    def _routes_to(self, node: Node, endpoint: Endpoint, addresses: list[str]) -> list[Route]:
-        routes: list[Route] = [("lan", address, port) for address, port in endpoint["ports"]]
-        if "ssh" in self._ways and node.local:
-            routes.append(("local", endpoint["socket"]))
-        elif "ssh" in self._ways:
-            login = [
-                *(["-l", node.user] if node.user else []),
-                *(["-p", str(node.port)] if node.port else []),
-            ]
-            # The name may be known only to the controller's ssh config.
-            hosts = dict.fromkeys([node.host, *(ip for ip in addresses[:1] if ip != "127.0.0.1")])
-            routes += [("ssh", [*login, host], endpoint["bridge"]) for host in hosts]
-        return routes
 
     def _try(
         self,

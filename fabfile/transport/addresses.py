@@ -18,8 +18,8 @@ from ..protocol.gang.network import (
     OpenListener,
     TryListeners,
 )
-from ..transport.group import failures, in_parallel, successes
-from ..transport.sessions import SessionPool, node_failures
+from .group import failures, in_parallel, successes
+from .sessions import SessionPool, node_failures
 
 T = TypeVar("T")
 
