@@ -21,7 +21,7 @@ CRASHED = 200
 
 
 def serve(node: NodeSettings) -> None:
-    status = CRASHED
+    status, session = CRASHED, None
     try:
         heartbeat = Heartbeat(node["timeout"])
         wire = heartbeat.wire
@@ -47,8 +47,12 @@ def serve(node: NodeSettings) -> None:
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
-        sys.stderr.flush()
-        os._exit(status)
+        try:
+            for undo in list(session.on_exit) if session else ():
+                undo()
+            sys.stderr.flush()
+        finally:
+            os._exit(status)
 
 
 def _hello(session: Session) -> Hello:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from ..common.command import expand_home
@@ -43,6 +44,8 @@ class Session:
         )
         self.kept: dict[str, Any] = {}
         """What an operation keeps between requests."""
+        self.on_exit: list[Callable[[], None]] = []
+        """What must be undone if the controller goes away between two requests."""
         self.environment_place = node.get("environment_place", "")
         self.activation: Activation | None = None
         """The build of `project.environment` that `python` and `env` point into."""

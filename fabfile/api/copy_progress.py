@@ -33,6 +33,8 @@ def copy_progress(tallies: dict[str, Tally], wanted: bool) -> Iterator[None]:
             ):
                 done, total = _sums(tallies.values())
                 line = f"[{duration(time.monotonic() - began)}] {size(done)} of {size(total or 0)}"
+                if relayed := _relayed(tallies.values()):
+                    line += f", {size(relayed)} of it relayed"
                 print(line, file=sys.stderr, flush=True)
 
     thread = start_thread(show)
@@ -47,6 +49,10 @@ def _sums(tallies: Collection[Tally]) -> tuple[int, int | None]:
     """The total counts the nodes that have answered, and is None until one has."""
     totals = [tally.total for tally in tallies if tally.total is not None]
     return sum(tally.done for tally in tallies), sum(totals) if totals else None
+
+
+def _relayed(tallies: Collection[Tally]) -> int:
+    return sum(tally.report.relayed_bytes for tally in tallies)
 
 
 @contextlib.contextmanager
@@ -64,18 +70,19 @@ def _bars(tallies: dict[str, Tally]) -> Iterator[Callable[[], None] | None]:
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[note]}"),
     )
     rows = {"all nodes": list(tallies.values())} if len(tallies) > 1 else {}
     rows |= {alias: [tally] for alias, tally in list(tallies.items())[: max(1, console.height - 3)]}
     with progress.Progress(
         *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
     ) as bars:
-        tasks = {bars.add_task(printable(name), total=None): each for name, each in rows.items()}
+        tasks = {bars.add_task(printable(name), total=None, note=""): each for name, each in rows.items()}
 
         def redraw() -> None:
             for task, each in tasks.items():
                 done, total = _sums(each)
-                bars.update(task, completed=done, total=total)
+                bars.update(task, completed=done, total=total, note="relayed" if _relayed(each) else "")
             bars.refresh()
 
         yield None if console.is_dumb_terminal else redraw

@@ -56,7 +56,9 @@ class FileMethods(ClusterBase):
         """Copies a file or folder to every node. A relative `dest` starts at the workdir. Call it again to resume."""
         from ..deploy.copy import Put
 
-        return self._copy(Put(*_paths("put", src, dest)), progress)
+        job, scope = Put(*_paths("put", src, dest)), self._scope
+        job.allow_relay(scope.inventory, scope.nodes, scope.say)
+        return self._copy(job, progress)
 
     @public
     def get(self, src: PathLike, dest: PathLike, *, progress: bool = False) -> Copied:

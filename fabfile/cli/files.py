@@ -10,6 +10,8 @@ from .task import INVENTORY, JSON, NODES, Flag, task
 
 if TYPE_CHECKING:
     from ..api.files import Copied
+    from ..deploy.copy import CopyReport
+    from ..deploy.sync import SyncReport
     from .flags import Flags
 
 _LEFT_OUT_SHOWN = 12
@@ -32,7 +34,7 @@ def sync(flags: Flags) -> int:
     done = flags.cluster.sync(**flags.arguments())
     errors, left_out = done.node_errors, done.left_out
     rows = [
-        [alias, r.sent, size(r.bytes), r.removed, "ran" if r.setup_ran else ""]
+        [alias, r.sent, _describe_size(r), r.removed, "ran" if r.setup_ran else ""]
         for alias, r in done.nodes.items()
         if alias not in errors
     ]
@@ -83,7 +85,7 @@ def _show_copy(flags: Flags, done: Copied) -> int:
             alias,
             r.copied,
             r.unchanged,
-            size(r.bytes),
+            _describe_size(r),
             size(r.resumed_bytes) if r.resumed_bytes else "",
             r.path,
         ]
@@ -98,6 +100,10 @@ def _show_copy(flags: Flags, done: Copied) -> int:
     say_failures({alias: _describe_skipped(r.skipped) for alias, r in done.nodes.items() if r.skipped})
     say_failures(errors)
     return 1 if errors else 0
+
+
+def _describe_size(report: SyncReport | CopyReport) -> str:
+    return size(report.bytes) + (f" ({size(report.relayed_bytes)} relayed)" if report.relayed_bytes else "")
 
 
 def _describe_skipped(reasons: dict[str, str]) -> str:

@@ -53,6 +53,8 @@ class FileEvent(TypedDict):
     offset: int
     """How many bytes at the file's start the target has already."""
     reason: str
+    sha256: str
+    """At a file's end, the hash of all of it."""
 
 
 def list_source(top: str) -> Listing:
@@ -128,13 +130,20 @@ def _send_file(fd: int, path: str, present: Present | None) -> Iterator[bytes]:
     if offset < size or is_mixed:
         yield event_frame("failed", path, reason="it changed while it was being copied")
     else:
-        yield event_frame("end", path)
+        yield event_frame("end", path, sha256=digest.hexdigest())
 
 
 def event_frame(
-    kind: Literal["unchanged", "begin", "end", "failed"], path: str, offset: int = 0, reason: str = ""
+    kind: Literal["unchanged", "begin", "end", "failed"],
+    path: str,
+    offset: int = 0,
+    reason: str = "",
+    sha256: str = "",
 ) -> bytes:
-    return EVENT + json.dumps(FileEvent(kind=kind, path=path, offset=offset, reason=reason)).encode()
+    return (
+        EVENT
+        + json.dumps(FileEvent(kind=kind, path=path, offset=offset, reason=reason, sha256=sha256)).encode()
+    )
 
 
 def open_plain(path: str, flags: int) -> int:

@@ -32,7 +32,7 @@ class CopyTarget:
         os.makedirs(os.path.dirname(self._top), exist_ok=True)
         is_folder = self._entries[TOP]["kind"] == "folder"
         self._make_room(self._top, self._entries[TOP])
-        lock = f"{self._top}/{OWN_PREFIX}lock" if is_folder else _part_of(self._top) + ".lock"
+        lock = f"{self._top}/{OWN_PREFIX}lock" if is_folder else part_of(self._top) + ".lock"
         self._cleanup.enter_context(_take_lock(lock))
         refuse_name_clashes(self._entries, os.path.dirname(lock), whose)
         present, needed = {}, 0
@@ -40,7 +40,7 @@ class CopyTarget:
             full = self._top + path[1:]
             replaced = self._make_room(full, entry)
             if entry["kind"] == "file":
-                found = _look_at(_part_of(full), is_part=True)
+                found = _look_at(part_of(full), is_part=True)
                 if not found and replaced == entry["size"]:
                     found = _look_at(full, is_part=False)
                 if found:
@@ -78,15 +78,15 @@ class CopyTarget:
         full = self._top + event["path"][1:]
         self._close_file()
         if event["kind"] == "begin":
-            self._file = open_plain(_part_of(full), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            self._file = open_plain(part_of(full), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             os.ftruncate(self._file, event["offset"])
         elif event["kind"] == "end":
-            os.replace(_part_of(full), full)
-            _set_mode_and_time(full, entry)
+            os.replace(part_of(full), full)
+            set_mode_and_time(full, entry["mode"], entry["mtime_ns"])
         elif event["kind"] == "unchanged":
-            _set_mode_and_time(full, entry)
+            set_mode_and_time(full, entry["mode"], entry["mtime_ns"])
         else:
-            remove_file(_part_of(full))
+            remove_file(part_of(full))
 
     def _close_file(self) -> None:
         if self._file is not None:
@@ -115,7 +115,7 @@ def _kind(mode: int) -> str:
     )
 
 
-def _part_of(path: str) -> str:
+def part_of(path: str) -> str:
     """Where a file grows. A hash keeps the name short, however long the file's own is."""
     folder, name = os.path.split(path)
     return f"{folder}/{OWN_PREFIX}{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
@@ -133,12 +133,12 @@ def _look_at(path: str, is_part: bool) -> Present | None:
         os.close(fd)
 
 
-def _set_mode_and_time(path: str, entry: Entry) -> None:
+def set_mode_and_time(path: str, mode: int, mtime_ns: int) -> None:
     # An identical file may be a colleague's, and some disks keep no modes.
     with contextlib.suppress(PermissionError):
         if not os.path.islink(path):
-            os.utime(path, ns=(entry["mtime_ns"], entry["mtime_ns"]))
-            os.chmod(path, entry["mode"] & 0o777)
+            os.utime(path, ns=(mtime_ns, mtime_ns))
+            os.chmod(path, mode & 0o777)
 
 
 def _take_lock(path: str) -> contextlib.ExitStack:

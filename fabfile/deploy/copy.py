@@ -5,17 +5,25 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..common.copy_source import DATA, TOP, Entry, FileEvent, Listing, list_source, send_files
 from ..common.copy_target import CopyTarget
 from ..common.errors import RefusedError, describe
 from ..common.files import safe_name
 from ..debug import log
-from ..errors import InputError, NodeError, UnreachableError
+from ..errors import InputError, NodeError, Say, UnreachableError
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
 from ..protocol.deploy.copy import BeginPut, ListSource, ReceiveFiles, SendFiles
 from ..transport.agent_client import AgentClient
+from .defaults import LEAST_RELAYED
+
+if TYPE_CHECKING:
+    from ..protocol.peers.relay import Counts
+    from .relay import Relay
 
 _FAILURES_SHOWN = 5
 
@@ -32,6 +40,8 @@ class CopyReport:
     """What an interrupted copy had brought already."""
     skipped: dict[str, str] = field(default_factory=dict)
     """By path, why a link or a special file was passed over."""
+    relayed_bytes: int = 0
+    """The part of `bytes` that came from other nodes."""
 
 
 class Tally:
@@ -67,6 +77,13 @@ class Tally:
             self._failures[event["path"]] = event["reason"]
         return frame
 
+    def count_relayed(self, counts: Counts) -> None:
+        """A relay comes before all frames, and its counts are totals."""
+        report = self.report
+        report.copied, report.bytes = counts["files"], counts["received"]
+        report.relayed_bytes, report.resumed_bytes = counts["relayed"], counts["resumed"]
+        self.done = min(report.bytes + report.resumed_bytes, self.total or 0)
+
     def finish(self) -> None:
         lines = [f"{self._name}{path[1:]} ({reason})" for path, reason in self._failures.items()]
         if lines:
@@ -88,6 +105,15 @@ class Put:
             self._listing = list_source(self._top)
         except (OSError, RefusedError) as error:
             raise InputError(f"--src: {_explain(error)}") from None
+        self._relay: Relay | None = None
+
+    def allow_relay(self, inventory: Inventory, nodes: Iterable[Node], say: Say) -> None:
+        """Lets these nodes pass the files to each other, if `peers` allows it and it pays."""
+        size = sum(entry["size"] for entry in self._listing["entries"].values())
+        if inventory.peers and size >= LEAST_RELAYED:
+            from .relay import Relay
+
+            self._relay = Relay(self._top, inventory, nodes, say)
 
     def apply(self, agent: AgentClient, tally: Tally) -> None:
         entries, skipped = _sort_out(self._listing, any_link=True)
@@ -101,7 +127,13 @@ class Put:
                 len(entries),
                 len(plan["present"]),
             )
-            frames = send_files(self._top, _files(entries), plan["present"])
+            files = _files(entries)
+            if self._relay and self._relay.suits(agent.node):
+                frames = self._relay.put(
+                    agent, {path: entries[path] for path in files}, plan, tally.count_relayed
+                )
+            else:
+                frames = send_files(self._top, files, plan["present"])
             agent.call(ReceiveFiles(), send=map(tally.count, frames))
         tally.finish()
 

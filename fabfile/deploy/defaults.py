@@ -1,10 +1,12 @@
-"""What sync leaves out whatever git says, and what is not worth a mention."""
+"""What sync leaves out whatever git says, what is not worth a mention, and what is worth relaying."""
 
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 
+LEAST_RELAYED = 32 * 10**6
+"""Fewer bytes than this reach the nodes in about the time that it takes to link them."""
 NEVER = {".git", ".fabfleet", "__pycache__", ".DS_Store"}
 _OUTPUT_FOLDERS = {"results", "logs", "bisect-out"}
 _SIGNS_OF_A_MACHINE = ("pyvenv.cfg", "conda-meta", ".fabfleet/sync.lock")

@@ -33,10 +33,12 @@ from ..protocol.deploy.setup import RunSetup
 from ..protocol.facts import HasProgram
 from ..transport import ssh
 from ..transport.agent_client import AgentClient
+from .defaults import LEAST_RELAYED
 from .tree import Tree
 
 if TYPE_CHECKING:
     from .environment.build import Environment
+    from .relay import Relay
 
 _MENTIONED = 5
 _DEPENDENCY_FILES = re.compile(
@@ -65,6 +67,8 @@ class SyncReport:
     removed: int = 0
     by_rsync: int = 0
     setup_ran: bool = False
+    relayed_bytes: int = 0
+    """What came from other nodes."""
 
 
 class Sync:
@@ -98,6 +102,7 @@ class Sync:
         self._inventory = inventory
         self.resolved: Environment | None = None
         self._resolving = threading.Lock()
+        self._relay: Relay | None = None
 
     def look_again(self, inventory: Inventory) -> None:
         """Call it before any node is synced."""
@@ -158,11 +163,28 @@ class Sync:
         )
         paths = needs["whole"] + needs["delta"]
         log.debug("%s: sending %d files, removed %d", agent.node.alias, len(paths), len(needs["removed"]))
-        by_rsync = needs["delta"] if needs["delta"] and self._rsync(agent, needs["delta"]) else []
-        if by_tar := (needs["whole"] if by_rsync else paths):
+        delta, relayed = needs["delta"], 0
+        if (relay := self._relay_for(agent, delta)) and relay.are_rewritten(agent, tree, delta):
+            delta = []
+        by_rsync = delta if delta and self._rsync(agent, delta) else []
+        by_tar = needs["whole"] if by_rsync else paths
+        if relay := self._relay_for(agent, by_tar):
+            by_tar, relayed = relay.sync(agent, tree, by_tar)
+        if by_tar:
             agent.call(UnpackFiles(), send=self._archive(tuple(by_tar)))
         agent.call(FinishSync(digest=tree.digest))
-        return SyncReport(len(paths), sum(map(tree.size_of, paths)), len(needs["removed"]), len(by_rsync))
+        size = sum(map(tree.size_of, paths))
+        return SyncReport(len(paths), size, len(needs["removed"]), len(by_rsync), relayed_bytes=relayed)
+
+    def _relay_for(self, agent: AgentClient, paths: list[str]) -> "Relay | None":
+        if not self._inventory.peers or sum(map(self.tree.size_of, paths)) < LEAST_RELAYED:
+            return None
+        from .relay import Relay
+
+        with self._packing:
+            nodes = self._inventory.nodes.values()
+            self._relay = self._relay or Relay(str(self.tree.root), self._inventory, nodes, self._say)
+        return self._relay if self._relay.suits(agent.node) else None
 
     def _warn(self, alias: str, in_use: InUse) -> None:
         paths, launches = in_use["paths"], " and ".join(in_use["launches"])

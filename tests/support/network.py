@@ -3,6 +3,7 @@
 None has a default route. Each is held by a process that reads our pipe, so it goes when we do.
 """
 
+import json
 import os
 import subprocess
 
@@ -74,6 +75,19 @@ class Network:
             "nft add chain ip cut out '{ type filter hook output priority 0; }';"
             f"nft add rule ip cut in ip saddr {address} drop; nft add rule ip cut out ip daddr {address} drop"
         )
+
+    def limit_uplink(self, megabits):
+        """Shapes what the controller sends, or with None lifts the limit. What nodes send each other passes by."""
+        need("tc")
+        shape = f"tbf rate {megabits}mbit burst 256kb latency 20ms"
+        self.controller.sh(
+            f"tc qdisc replace dev br0 root {shape}" if megabits else "tc qdisc del dev br0 root"
+        )
+
+    def uplink_bytes(self):
+        """How much the controller has sent so far."""
+        (link,) = json.loads(self.controller.sh("ip -json -stats link show br0"))
+        return link["stats64"]["tx"]["bytes"]
 
     def heal(self, name):
         self.hosts[name].sh("nft delete table ip cut")

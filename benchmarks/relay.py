@@ -1,0 +1,56 @@
+"""A data set to many nodes, when the controller's uplink is the limit."""
+
+import filecmp
+import os
+import shutil
+
+from support.peers import allow_peers
+
+from .measure import Entry, Scoreboard
+from .rig import rig
+
+_MEGABITS = 160
+"""One machine does all the nodes' encrypting, hashing and writing. At this rate two cores keep up with that."""
+
+
+def dataset(board: Scoreboard, count: int = 18, megabytes: int = 1000) -> None:
+    with rig() as fleet:
+        needed, free = (count + 2) * megabytes * 10**6, shutil.disk_usage(fleet.folder).free
+        assert free > needed, f"this needs {needed / 1e9:.0f} GB in {fleet.folder.parent}"
+        nodes = fleet.grow(count)
+        allow_peers(fleet, "lan")
+        source = fleet.write("data/set.bin", b"")
+        with source.open("wb") as file:
+            for _ in range(megabytes):
+                file.write(os.urandom(10**6))
+        fleet.fabfleet("status")
+        fleet.network.limit_uplink(_MEGABITS)
+        copies = [fleet.workdir(alias) / "data/set.bin" for alias in nodes]
+        single = fleet.servers[nodes[0]].home / "set.bin"
+        sent_before, sent = [0], []
+
+        def afresh() -> None:
+            for path in (single, *copies):
+                path.unlink(missing_ok=True)
+            os.sync()
+            sent_before[0] = fleet.network.uplink_bytes()
+
+        def arrived() -> None:
+            sent.append((fleet.network.uplink_bytes() - sent_before[0]) / (megabytes * 10**6))
+            filecmp.clear_cache()
+            assert all(filecmp.cmp(source, copy, shallow=False) for copy in copies)
+
+        entries = {
+            "one copy, by ssh and cat": Entry(
+                lambda: fleet.sh(f"{fleet.remote(nodes[0], 'cat > set.bin')} < data/set.bin"), afresh
+            ),
+            "fabfleet put": Entry(
+                lambda: fleet.fabfleet("put", "--src", "data", "--dest", "data"), afresh, arrived
+            ),
+            "fabfleet sync": Entry(lambda: fleet.fabfleet("sync"), afresh, arrived),
+        }
+        title = f"{megabytes:,} MB to {count} nodes, over {_MEGABITS} Mbit/s"
+        one, put, sync = board.race(title, entries).values()
+    print(f"\nThe uplink carried at most {max(sent):.2f} copies.")
+    board.at_most(f"put to {count} nodes ÷ one copy", put / one, 3)
+    board.at_most(f"sync to {count} nodes ÷ one copy", sync / one, 3)

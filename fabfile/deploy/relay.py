@@ -1,0 +1,347 @@
+"""Sends a data set to one node, and has the nodes pass it along a chain while it is still arriving.
+
+Each node's own thread joins the chain when it finds what its node lacks, so nobody waits for a node that is slow to
+log in. A node reads only from those that joined before it, so no two can wait for each other. Whatever the relay
+gives up, such as a file that keeps changing, the caller sends in its usual way.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import os
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+
+from ..common.copy_source import DATA, Entry, Present, event_frame, hash_of_start, open_plain, send_files
+from ..debug import log
+from ..errors import NodeError, Say, UnreachableError
+from ..inventory.inventory import Inventory
+from ..inventory.node import Node
+from ..protocol.deploy.copy import PutPlan
+from ..protocol.gang.network import DescribeNetwork, NetworkFacts
+from ..protocol.peers.links import LinkSettings, Route
+from ..protocol.peers.relay import (
+    PACKED,
+    BeginPull,
+    CloseRelay,
+    Counts,
+    FeedRelay,
+    FindSamples,
+    OpenRelay,
+    RelayState,
+    ServeRelay,
+    StopPull,
+    WatchRelay,
+)
+from ..transport.addresses import candidates
+from ..transport.agent_client import AgentClient
+from ..transport.peer_links import addresses_to_open, make_certificate, routes_to
+from .defaults import LEAST_RELAYED
+from .tree import Tree
+
+_MOST_FAILED_SOURCES = 2
+"""After so many, a node is fed by the controller."""
+_MOST_MESSAGES = 3
+_PAUSE_SECONDS = 0.2
+_SLOWEST_READ = 10**7
+"""In bytes a second. The controller says nothing to a node while it hashes the files."""
+_SAMPLES, _SAMPLE_BYTES = 32, 256
+
+
+@dataclass(eq=False)
+class Member:
+    alias: str
+    paths: frozenset[str]
+    """The files that it is getting, and serves."""
+    network: IPv4Network | None = None
+    source: Member | None = None
+    failed_sources: list[Member] = field(default_factory=list)
+    routes: list[Route] | None = None
+    """None until another node has asked for it, and it listens."""
+    trouble: str | None = None
+    """Why it cannot serve."""
+
+
+class Chain:
+    """Who reads from whom. It does no I/O, and any thread may use it."""
+
+    def __init__(self) -> None:
+        self._members: list[Member] = []
+        self._changed = threading.Condition()
+        self.has_worked = False
+        """Until some link has, one failure is taken for a firewall, which no other source would get past."""
+
+    def join(self, member: Member) -> None:
+        with self._changed:
+            self._members.append(member)
+
+    def choose(self, member: Member, missing: Iterable[str]) -> Member | None:
+        """Its next source, or None for the controller. It prefers its own network, and then a node that is free."""
+        with self._changed:
+            member.source = None
+            able = [
+                each
+                for each in self._members[: self._members.index(member)]
+                if not (each.trouble or each in member.failed_sources or each.paths.isdisjoint(missing))
+            ]
+            if able and len(member.failed_sources) < (_MOST_FAILED_SOURCES if self.has_worked else 1):
+                member.source = min(
+                    reversed(able), key=lambda each: (each.network != member.network, self.readers(each))
+                )
+            self._changed.notify_all()
+            return member.source
+
+    def readers(self, member: Member) -> int:
+        with self._changed:
+            return sum(each.source is member for each in self._members)
+
+    def leave(self, member: Member, patience: float | None = None) -> bool:
+        """With `patience` it leaves only if nobody reads from it after that many seconds."""
+        with self._changed:
+            if patience is not None and not self._changed.wait_for(
+                lambda: not self.readers(member), patience
+            ):
+                return False
+            if member in self._members:
+                self._members.remove(member)
+            member.trouble = "it has dropped out"
+            self._changed.notify_all()
+            return True
+
+
+class Relay:
+    """For one `sync` or `put`, from the file or folder `top`. Any number of threads may use it."""
+
+    def __init__(self, top: str, inventory: Inventory, nodes: Iterable[Node], say: Say) -> None:
+        self.top, self.ways, self.chain = top, inventory.peers, Chain()
+        self.timeout = inventory.ssh.connect_timeout
+        self.facts: dict[str, NetworkFacts] = {}
+        self._count = sum(node.enabled and not node.local for node in nodes)
+        self._say = say
+        self._said: set[str] = set()
+        self._certificate = ""
+        self._hashes: dict[tuple[str, int], str] = {}
+        self._certifying, self._hashing = threading.Lock(), threading.Lock()
+
+    def suits(self, node: Node) -> bool:
+        """A local node's copy costs the uplink nothing."""
+        return self._count > 1 and not node.local
+
+    def are_rewritten(self, agent: AgentClient, tree: Tree, paths: list[str]) -> bool:
+        """Whether sending each node the differences would cost more than one whole copy, going by a sample."""
+        starts, samples = [0, *itertools.accumulate(map(tree.size_of, paths))], []
+        for number in range(_SAMPLES):
+            place = starts[-1] * (2 * number + 1) // (2 * _SAMPLES)
+            at = bisect.bisect_right(starts, place) - 1
+            with contextlib.suppress(OSError), open(tree.root / paths[at], "rb") as file:
+                offset = file.seek(place - starts[at])
+                samples.append((paths[at], offset, file.read(_SAMPLE_BYTES).hex()))
+        new = len(samples) - agent.call(FindSamples(samples=samples))
+        return new > max(2, _SAMPLES / self._count)  # one or two may have met a small edit
+
+    def sync(self, agent: AgentClient, tree: Tree, paths: list[str]) -> tuple[list[str], int]:
+        """Returns the paths that are still to be sent, and how many bytes came from other nodes."""
+        files = {}
+        for path in paths:
+            _, mode, _, mtime_ns, _ = tree.entries[path].split()
+            files[f"./{path}"] = int(mode), int(mtime_ns)
+        turn = _Turn(self, agent, files, lambda _: None, compress=True)
+        arrived = turn.run(agent.workdir, None, sum(map(tree.size_of, paths)))
+        return [path for path in paths if f"./{path}" not in arrived], turn.counts["relayed"]
+
+    def put(
+        self,
+        agent: AgentClient,
+        entries: dict[str, Entry],
+        plan: PutPlan,
+        on_counts: Callable[[Counts], None],
+    ) -> Iterator[bytes]:
+        """Returns the frames that complete the copy of these files."""
+        present = plan["present"]
+        parts = [path for path, has in present.items() if has["is_part"]]
+        whole = {path: has for path, has in present.items() if not has["is_part"]}
+        same = {path for path, has in whole.items() if has["sha256"] == self.hash_of(path)}
+        files = {path: (each["mode"], each["mtime_ns"]) for path, each in entries.items() if path not in same}
+        arrived: set[str] = set()
+        if (size := sum(entries[path]["size"] for path in files)) >= LEAST_RELAYED:
+            arrived = _Turn(self, agent, files, on_counts, compress=False).run(plan["path"], parts, size)
+            present = whole  # the parts are used up
+        return itertools.chain(
+            (event_frame("unchanged", path, whole[path]["size"]) for path in same),
+            send_files(self.top, [path for path in files if path not in arrived], present),
+        )
+
+    def hash_of(self, path: str, size: int = 0) -> str:
+        """Of a file here, or of its first `size` bytes. It is empty if the file cannot be read."""
+        if (path, size) not in self._hashes:
+            with self._hashing:
+                if (path, size) not in self._hashes:
+                    self._hashes[path, size] = _hash_of(self.top + path[1:], size)
+        return self._hashes[path, size]
+
+    def settings(self, addresses: list[str]) -> LinkSettings:
+        with self._certifying:
+            self._certificate = self._certificate or make_certificate()
+        return LinkSettings(certificate=self._certificate, addresses=addresses, timeout=self.timeout)
+
+    def tell(self, message: str) -> None:
+        """A firewall fails every node alike, so only the first few messages are shown."""
+        log.debug("%s", message)
+        with self._certifying:
+            is_shown = message not in self._said and len(self._said) <= _MOST_MESSAGES
+            self._said.add(message)
+        if is_shown:
+            self._say(message)
+
+
+class _Turn:
+    """One node's time in the chain, on that node's thread."""
+
+    def __init__(
+        self,
+        relay: Relay,
+        agent: AgentClient,
+        files: dict[str, tuple[int, int]],
+        on_counts: Callable[[Counts], None],
+        *,
+        compress: bool,
+    ) -> None:
+        self._relay, self._agent, self._files = relay, agent, files
+        self._on_counts, self._compress = on_counts, compress
+        self._member = Member(agent.node.alias, frozenset(files))
+        self._settled: dict[str, bool] = {}
+        self.counts = Counts(files=0, received=0, relayed=0, resumed=0)
+
+    def run(self, top: str, parts: list[str] | None, size: int) -> set[str]:
+        """Returns the files that have arrived."""
+        relay, agent, member = self._relay, self._agent, self._member
+        try:
+            facts = relay.facts[member.alias] = agent.call(DescribeNetwork(lan_ip=agent.node.lan_ip))
+        except UnreachableError:
+            raise
+        except NodeError as error:
+            relay.tell(f"{member.alias} passes no files on, because {error}.")
+            facts = NetworkFacts(machine="", interfaces=[], login_ip="", lan_ip=None)
+            member.trouble = str(error)
+        member.network = next((each.network for each in candidates({"": facts})[""]), None)
+        lease = 3 * relay.timeout + size / _SLOWEST_READ
+        agent.call(OpenRelay(top=top, files=self._files, parts=parts, lease=lease))
+        relay.chain.join(member)
+        try:
+            self._fetch_all()
+            while not relay.chain.leave(member, _PAUSE_SECONDS):
+                self._watch()
+        except NodeError as error:
+            if not isinstance(error, UnreachableError):
+                agent.call(CloseRelay())
+            raise
+        finally:
+            relay.chain.leave(member)
+        agent.call(CloseRelay())
+        return {path for path, has_arrived in self._settled.items() if has_arrived}
+
+    def _fetch_all(self) -> None:
+        relay, member = self._relay, self._member
+        while True:
+            parts = self._agent.call(StopPull())
+            self._watch()  # which names what a stopped pull has finished
+            missing = [path for path in self._files if path not in self._settled]
+            source = relay.chain.choose(member, missing)
+            if not missing:
+                return
+            if not source:
+                self._feed(missing, parts)
+            elif trouble := self._pull(source, [path for path in missing if path in source.paths], parts):
+                member.failed_sources.append(source)
+                relay.tell(
+                    f"{member.alias}: the relay from {source.alias} failed ({trouble}). Trying another source."
+                )
+
+    def _feed(self, paths: list[str], parts: dict[str, Present]) -> None:
+        frames = send_files(self._relay.top, paths, parts)
+
+        def until_asked() -> Iterator[bytes]:
+            for frame in frames:
+                self.counts["received"] += len(frame) - 1 if frame[:1] == DATA else 0
+                self._on_counts(self.counts)
+                yield _packed(frame) if self._compress else frame
+                if self._is_asked():
+                    return
+
+        while not all(path in self._settled for path in paths):
+            self._note(self._agent.call(FeedRelay(), send=until_asked()))
+
+    def _pull(self, source: Member, paths: list[str], parts: dict[str, Present]) -> str | None:
+        """Returns what went wrong, if anything."""
+        relay, files = self._relay, {}
+        for path in paths:
+            part = parts.get(path)
+            is_sound = part and part["sha256"] == relay.hash_of(path, part["size"])
+            files[path] = (part["size"] if part and is_sound else 0), relay.hash_of(path)
+        while not (source.routes or source.trouble):
+            self._watch()
+            time.sleep(_PAUSE_SECONDS / 4)
+        if source.trouble or not source.routes:
+            return source.trouble
+        relay.tell("Relaying the files from node to node.")
+        self._agent.call(BeginPull(settings=relay.settings([]), routes=source.routes, files=files))
+        while (state := self._watch())["is_pulling"]:
+            if source.trouble:
+                return source.trouble
+        if state["differing"]:
+            relay.tell(
+                f"{state['differing']} is not on {source.alias} as it is here, so it is sent directly."
+            )
+        return state["trouble"]
+
+    def _watch(self) -> RelayState:
+        return self._note(self._agent.call(WatchRelay()))
+
+    def _note(self, state: RelayState) -> RelayState:
+        self._settled |= state["settled"]
+        self.counts = state["counts"]
+        if self.counts["relayed"]:
+            self._relay.chain.has_worked = True
+        self._on_counts(self.counts)
+        if self._is_asked():
+            self._listen()
+        return state
+
+    def _is_asked(self) -> bool:
+        """Whether it must begin to listen. A node that nobody reads from opens no port."""
+        member = self._member
+        return member.routes is None and self._relay.chain.readers(member) > 0
+
+    def _listen(self) -> None:
+        relay, member = self._relay, self._member
+        addresses = addresses_to_open(relay.facts.copy())[member.alias]
+        try:
+            endpoint = self._agent.call(
+                ServeRelay(settings=relay.settings(addresses if "lan" in relay.ways else []))
+            )
+        except UnreachableError:
+            raise
+        except NodeError as error:
+            member.routes, member.trouble = [], str(error)
+            return
+        member.routes = routes_to(self._agent.node, endpoint, addresses, relay.ways)
+        if not member.routes:
+            member.trouble = endpoint["lan_trouble"] or "it has no address of its own"
+
+
+def _hash_of(path: str, size: int) -> str:
+    with contextlib.suppress(OSError), open(open_plain(path, os.O_RDONLY), "rb") as file:
+        return hash_of_start(file.fileno(), size or os.fstat(file.fileno()).st_size).hexdigest()
+    return ""
+
+
+def _packed(frame: bytes) -> bytes:
+    """A sample spares the time that compressing would waste on data that is compressed already."""
+    sample = frame[:4096]
+    return PACKED + zlib.compress(frame, 1) if len(zlib.compress(sample, 1)) < 0.9 * len(sample) else frame

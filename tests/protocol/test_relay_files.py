@@ -1,0 +1,113 @@
+"""A relay's files and its chain, without a network."""
+
+import hashlib
+import os
+
+import pytest
+
+from fabfile.agent.peers.relay_files import RelayFiles, WrongFramesError
+from fabfile.common.copy_source import DATA, event_frame
+from fabfile.deploy.relay import Chain, Member
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+def whole(content, claimed=None):
+    end = event_frame("end", "./x", sha256=sha256(content if claimed is None else claimed))
+    return [event_frame("begin", "./x"), DATA + content, end]
+
+
+@pytest.fixture
+def node(tmp_path):
+    def make(name):
+        (tmp_path / name).mkdir()
+        return RelayFiles(str(tmp_path / name), {"./x": (0o640, 5 * 10**9)}, None)
+
+    return make
+
+
+def pass_on(frames, target, hashes):
+    """Until the source has nothing more for now."""
+    for frame in frames:
+        if not frame:
+            return
+        target.take(frame, hashes)
+
+
+@pytest.mark.parametrize("content", [b"", b"right"])
+def test_a_file_is_passed_on_while_it_grows_and_named_only_at_its_end(tmp_path, node, content):
+    a, b, hashes = node("a"), node("b"), {"./x": sha256(content)}
+    frames, (begin, data, end) = a.frames("./x", 0), whole(content)
+    a.take(begin)
+    a.take(data)
+    pass_on(frames, b, hashes)
+    assert b.counts["relayed"] == len(content) and not (tmp_path / "b/x").exists()
+    a.take(end)
+    pass_on(frames, b, hashes)
+    copy = tmp_path / "b/x"
+    assert (copy.read_bytes(), copy.stat().st_mode & 0o777, copy.stat().st_mtime) == (content, 0o640, 5)
+    assert b.settled == {"./x": True} and os.listdir(tmp_path / "b") == ["x"]
+
+
+def test_wrong_bytes_replace_nothing_and_the_next_node_begins_again(tmp_path, node):
+    a, b, hashes = node("a"), node("b"), {"./x": sha256(b"right")}
+    (tmp_path / "a/x").write_text("old")
+    frames, (begin, data, end) = a.frames("./x", 0), whole(b"wrong and longer", claimed=b"right")
+    a.take(begin, dict(hashes))
+    a.take(data, dict(hashes))
+    pass_on(frames, b, hashes)
+    with pytest.raises(WrongFramesError, match="x arrived with the wrong hash"):
+        a.take(end, dict(hashes))
+    assert (tmp_path / "a/x").read_text() == "old" and os.listdir(tmp_path / "a") == ["x"]
+    for frame in whole(b"right"):
+        a.take(frame)
+    pass_on(frames, b, hashes)
+    assert (tmp_path / "b/x").read_text() == "right"
+
+
+def test_only_the_controllers_hash_counts_and_a_file_that_is_given_up_holds_nobody_up(tmp_path, node):
+    a, b = node("a"), node("b")
+    pass_on(whole(b"other"), a, {"./x": sha256(b"right")})
+    pass_on(a.frames("./x", 0), b, {"./x": sha256(b"right")})
+    assert a.settled == b.settled == {"./x": False} and (a.differing, b.differing) == ("x", None)
+    assert os.listdir(tmp_path / "a") == os.listdir(tmp_path / "b") == []
+
+
+@pytest.mark.parametrize("path", ["./own", "./../a/own", "/own"])
+def test_a_file_outside_the_transfer_is_neither_served_nor_taken(tmp_path, node, path):
+    a = node("a")
+    (tmp_path / "a/own").write_text("private")
+    assert list(a.frames(path, 0)) == [event_frame("failed", path)]
+    with pytest.raises(WrongFramesError, match="not asked for"):
+        a.take(event_frame("begin", path), {"./x": ""})
+
+
+def chain_of(**members):
+    """Each is given as its paths and its network."""
+    chain, made = Chain(), []
+    for alias, (paths, network) in members.items():
+        made.append(Member(alias, frozenset(paths), network))
+        chain.join(made[-1])
+        chain.choose(made[-1], paths)
+    return chain, made
+
+
+def test_a_node_reads_from_the_last_one_in_its_network_that_gets_the_same_files():
+    _, members = chain_of(a=("xy", 1), b=("xy", 2), c=("xy", 1), d=("xy", 2), e=("z", 1), f=("y", 1))
+    assert [each.source and each.source.alias for each in members] == [None, "a", "a", "b", None, "c"]
+
+
+def test_the_chain_closes_over_a_lost_node_and_the_controller_is_the_last_resort():
+    chain, (a, b, c, d, e) = chain_of(**dict.fromkeys("abcde", ("x", 1)))
+    assert not chain.leave(b, 0)  # c reads from it
+    chain.leave(b)
+    assert chain.choose(c, "x") is a
+    d.failed_sources.append(c)
+    assert chain.choose(d, "x") is None  # for all that is known, no link works
+    chain.has_worked = True
+    for expected in (c, None):
+        e.failed_sources.append(e.source)
+        assert chain.choose(e, "x") is expected
+    assert chain.leave(d, 0) and chain.choose(a, "x") is None
