@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 import zlib
 from collections.abc import Iterator
 
@@ -284,8 +285,12 @@ def has_contents(copy: str, output: Found) -> bool:
     return output.kind in ("file", "folder") or os.path.isfile(f"{copy}/{output.name}")
 
 
-def send_outputs(wire: Wire, run_folder: str, known: KnownOutputs) -> None:
-    for copy, found, current in list(changed_outputs(run_folder, known)):
+def send_outputs(wire: Wire, run_folder: str, known: KnownOutputs) -> float:
+    """Returns the seconds that it took to look at those which had been sent before."""
+    began, sent_before = time.monotonic(), len(known)
+    changed = list(changed_outputs(run_folder, known))
+    looked = (time.monotonic() - began) * sent_before / max(1, sent_before + len(changed))
+    for copy, found, current in changed:
         path = f"{copy}/{found.name}"
         trouble = found.trouble if has_contents(copy, found) else "it is not a regular file"
         if not (trouble := trouble or _send_file(wire, path, "output", flags=0)):
@@ -295,3 +300,4 @@ def send_outputs(wire: Wire, run_folder: str, known: KnownOutputs) -> None:
         else:
             continue
         known[f"{os.path.basename(copy)}/{found.name}"] = current
+    return looked

@@ -73,6 +73,9 @@ from .recovery import note_dropped
 
 _MOST_FALSE_STARTS = 5
 _HELD_UP_SECONDS = 10
+_SHARE_FOR_OUTPUTS = 0.02
+"""The part of the time that may go into looking for changed outputs, while cells are queued."""
+_LONGEST_DELAY = 10
 
 
 class RunQueue:
@@ -94,6 +97,7 @@ class RunQueue:
         """Set for an attached controller, if the run has a peer here."""
         self._delivered = checked_offset(journal.fd, cursor)
         self._outputs = outputs
+        self._deliver_at = 0.0
         self._is_blocked = False
         self._held_up_until = 0.0
 
@@ -166,9 +170,15 @@ class RunQueue:
         """Outputs go first, so that a cell's row never comes before its files."""
         journal = self.journal
         if all_outputs or journal.end > self._delivered:
-            send_outputs(self.session.wire, journal.folder, self._outputs)
+            looked = send_outputs(self.session.wire, journal.folder, self._outputs)
+            self._deliver_at = time.monotonic() + min(_LONGEST_DELAY, looked / _SHARE_FOR_OUTPUTS)
             send_attempts(self.session.wire, "", journal.folder, journal.fd, self._delivered, journal.end)
             self._delivered = journal.end
+
+    @property
+    def may_delay(self) -> bool:
+        """Whether news can wait. Any cell may have changed any output, so a delivery must look at them all."""
+        return bool(self.journal.queued) and time.monotonic() < self._deliver_at
 
     def _slots_of_others(self) -> int:
         """Free slots count too while its cells cannot start on them.
@@ -184,11 +194,12 @@ class RunQueue:
             return max(0, self.journal.latest_round["slots"] - busy_slots(self.pools))
         return busy_slots(self.other_runs)
 
-    def changes(self, round: int, trouble: str | None) -> QueueReport:
-        """The present state of every cell that has changed since the last call."""
+    def changes(self, round: int, trouble: str | None, *, later: bool = False) -> QueueReport:
+        """The present state of every cell that has changed. With `later` they are kept for the next call."""
         journal, now = self.journal, time.time()
-        cells = sorted(self.touched)
-        self.touched.clear()
+        cells = [] if later else sorted(self.touched)
+        if cells:
+            self.touched.clear()
         running = [cell for cell in cells if cell in journal.running]
         waiting = {cell for cell in cells if cell in journal.queued or cell in journal.held}
         draining = self.has_pool_below(self.version_needed())
@@ -261,9 +272,11 @@ def begin_round(session: Session, settings: RoundRequest) -> None:
 def exchange(session: Session, round: int, orders: QueueOrders) -> QueueReport:
     queue = _attached(session)
     trouble = carry_out(queue, round, orders)
-    queue.deliver()
+    later = queue.may_delay and not (trouble or any(orders.values()) or queue.journal.stopped_round >= round)
+    if not later:
+        queue.deliver()
     queue.require_responsive_pools()
-    return queue.changes(round, trouble or queue.frozen_neighbour())
+    return queue.changes(round, trouble or queue.frozen_neighbour(), later=later)
 
 
 def carry_out(queue: RunQueue, round: int, orders: QueueOrders) -> str | None:
