@@ -81,14 +81,18 @@ class NodeMethods(ClusterBase):
         return files
 
     @public
-    def status(self, run: str | None = None, *, top: bool = False) -> ClusterStatus:
-        """Each node's load and free room, and how far the runs are, or only the one named. `top` adds its processes."""
+    def status(self, run: str | None = None, *, top: bool = False, progress: bool = False) -> ClusterStatus:
+        """Each node's load and free room, and how far the runs are, or only the one named.
+
+        `top` adds each node's processes. With `progress`, a terminal shows the nodes as they answer.
+        """
         from ..runs.folder import list_runs
         from ..runs.overview import survey
         from .handles import open_handle
         from .recovery import RunSearch
         from .run_status import probed_status, status_of
         from .runs import find_folder
+        from .status_progress import status_progress
 
         scope, inventory = self._scope, self._scope.inventory
         runs = list_runs(inventory.project) if run is None else [find_folder(scope, run)]
@@ -97,7 +101,9 @@ class NodeMethods(ClusterBase):
         ]
         chosen = scope.nodes if scope.names_nodes or inventory.nodes or not runs else []
         search = RunSearch(scope)
-        nodes = survey(inventory, chosen, handles, search.ask if run is None else lambda agent: None, top)
+        also = search.ask if run is None else lambda agent: None
+        with status_progress([node.alias for node in chosen], progress) as on_row:
+            nodes = survey(inventory, chosen, handles, also, top, on_row)
         found = [status_of(handle) for handle in handles]
         if run is None:
             rebuilt = search.ask_submitters().rebuild(lambda each: each.is_alive)

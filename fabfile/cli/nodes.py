@@ -41,7 +41,7 @@ def status(flags: Flags) -> int:
     from ..reports.nodes import node_tables
     from ..reports.tables import run_table
 
-    found = flags.cluster.status(flags.get("run"), top=bool(flags.get("top")))
+    found = flags.cluster.status(flags.get("run"), top=bool(flags.get("top")), progress=True)
     nodes, runs = [asdict(node) for node in found.nodes], [run_row(run) for run in found.runs]
     tables = [*node_tables(nodes), run_table(runs) if runs else ""]
     flags.answer({"nodes": nodes, "runs": runs}, "\n\n".join(filter(None, tables)))

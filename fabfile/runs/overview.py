@@ -36,8 +36,9 @@ def survey(
     handles: list[RunHandle],
     also: Callable[[AgentClient], None],
     top: bool,
+    on_row: Callable[[dict[str, Any]], None],
 ) -> list[dict[str, Any]]:
-    """`also` gets each login, so that other questions need none of their own."""
+    """`also` gets each login, so that other questions need none of their own. `on_row` gets each node as it answers."""
     unfinished = [handle for handle in handles if not handle.run.finished]
 
     def ask(agent: AgentClient) -> dict[str, Any]:
@@ -52,16 +53,19 @@ def survey(
         also(agent)
         return facts | {"slots": agent.slots, "cores": agent.cores}
 
-    answers = visit_once(nodes, inventory.ssh, ask)
+    rows: dict[str, dict[str, Any]] = {}
+    by_alias, speeds = {node.alias: node for node in nodes}, remembered_speeds(inventory.project)
+
+    def note(alias: str, answer: dict[str, Any] | NodeError) -> None:
+        node = by_alias[alias]
+        row = {"alias": alias, "reachable": not isinstance(answer, UnreachableError), "error": None}
+        details = {"error": str(answer)} if isinstance(answer, NodeError) else answer
+        speed = node.speed or speeds.get(alias)
+        row |= {"slots": node.slots, "speed": speed and round(speed, 2)}
+        rows[alias] = row | dict.fromkeys(_FACTS) | details
+        on_row(rows[alias])
+
+    visit_once(nodes, inventory.ssh, ask, note)
     for handle in unfinished:
         handle.probe_scheduler()
-    rows, speeds = [], remembered_speeds(inventory.project)
-    for node in nodes:
-        answer = answers[node.alias]
-        row = {"alias": node.alias, "reachable": not isinstance(answer, UnreachableError), "error": None}
-        details = {"error": str(answer)} if isinstance(answer, NodeError) else answer
-        speed = node.speed or speeds.get(node.alias)
-        rows.append(
-            row | {"slots": node.slots, "speed": speed and round(speed, 2)} | dict.fromkeys(_FACTS) | details
-        )
-    return rows
+    return [rows[node.alias] for node in nodes]

@@ -89,19 +89,31 @@ class SessionPool:
         return self.use(alias, lambda agent: agent.call(request, timeout=_ANSWER_SECONDS))
 
     def each(
-        self, work: Callable[[AgentClient], T], aliases: Iterable[str] | None = None, *, keep: bool = True
+        self,
+        work: Callable[[AgentClient], T],
+        aliases: Iterable[str] | None = None,
+        *,
+        keep: bool = True,
+        on_outcome: Callable[[str, T | NodeError], None] | None = None,
     ) -> dict[str, T | NodeError]:
         """Does `work` on those nodes, or all, at once. By alias, what it returned or how that node failed.
 
         Without `keep` each login closes when its work is done, so that thousands of nodes need few files.
+        `on_outcome` gets each outcome as it comes, on that node's thread.
         """
 
-        def visit(alias: str) -> T:
+        def visit(alias: str) -> T | NodeError:
+            outcome: T | NodeError
             try:
-                return self.use(alias, work)
+                outcome = self.use(alias, work)
+            except NodeError as error:
+                outcome = error
             finally:
                 if not keep:
                     self.drop(alias)
+            if on_outcome:
+                on_outcome(alias, outcome)
+            return outcome
 
         group = NodeGroup.from_connections(
             self._connections[alias] for alias in dict.fromkeys(self.nodes if aliases is None else aliases)
@@ -130,11 +142,14 @@ class SessionPool:
 
 
 def visit_once(
-    nodes: Iterable[Node], ssh: SshSettings, work: Callable[[AgentClient], T]
+    nodes: Iterable[Node],
+    ssh: SshSettings,
+    work: Callable[[AgentClient], T],
+    on_outcome: Callable[[str, T | NodeError], None] | None = None,
 ) -> dict[str, T | NodeError]:
     """Logs in to each node, does `work` there, and logs out."""
     with closing_on_interrupt():
-        return SessionPool(nodes, ssh).each(work, keep=False)
+        return SessionPool(nodes, ssh).each(work, keep=False, on_outcome=on_outcome)
 
 
 def node_failures(errors: dict[str, str]) -> FleetError:

@@ -1,12 +1,15 @@
 """GPUs in `status` and in sweeps, and what else `status` shows of a node."""
 
+import contextlib
 import csv
 import json
 import os
 import pwd
+import re
 import subprocess
 
 from support.rental import write_program
+from support.tmux import Terminal
 
 
 def test_status_names_who_uses_a_gpu_and_what_loads_the_node(fleet):
@@ -44,3 +47,18 @@ def test_a_bad_gpu_is_set_aside_and_rows_name_their_gpus(fleet, trace):
     assert {tuple(row["gpus"]) for row in rows} == {("0",), ("1",), ("3",)}
     with (fleet.root / "results/latest/results.csv").open(encoding="utf-8-sig") as file:
         assert [[line["gpus"]] for line in csv.DictReader(file)] == [row["gpus"] for row in rows]
+
+
+def test_a_terminal_shows_the_nodes_that_have_answered_while_it_waits_for_another(fleet):
+    gate = fleet.folder / "gate"
+    write_program(
+        fleet.folder / "slow-python", f'until [ -e {gate} ]; do sleep 0.05; done; exec python3 "$@"'
+    )
+    fleet.add_local("quick")
+    fleet.add_local("slow", python=str(fleet.folder / "slow-python"))
+    with contextlib.closing(Terminal(fleet)) as terminal:
+        terminal.type("fabfleet status; echo status=$?")
+        assert re.search(r"quick +up", terminal.wait_for("1 of 2 nodes. Waiting for slow"))
+        gate.touch()
+        screen = terminal.wait_for("status=0")
+    assert "Waiting" not in screen and len(re.findall(r"(quick|slow) +up", screen)) == 2
