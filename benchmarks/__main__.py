@@ -22,6 +22,8 @@ from .measure import Scoreboard
 
 BENCHMARKS = {
     "cells": throughput.no_op_cells,
+    "one-cell": throughput.one_cell,
+    "outputs": throughput.cells_with_outputs,
     "functions": functions.calls,
     "shared": functions.shared_array,
     "delay": throughput.delayed_links,

@@ -11,6 +11,8 @@ from .measure import Entry, Scoreboard
 from .rig import Rig, proc_figure, rig, while_running
 
 _CONNECT_TIMEOUT = 10
+_FAN_OUT = 64
+"""As many logins at a time as clush makes."""
 
 
 def execute(board: Scoreboard) -> None:
@@ -72,17 +74,21 @@ def status(board: Scoreboard) -> None:
             threads.append(max(count for count, _ in seen))
             files.append(max(count for _, count in seen))
 
-        fleet.fabfleet("status", "--nodes", alive)  # leaves the helper on each
+        def plain_ssh() -> None:
+            login = f"{fleet.ssh} -o ConnectTimeout={_CONNECT_TIMEOUT} NODE echo NODE"
+            done = fleet.sh(
+                f"printf '%s\\n' {' '.join(fleet.servers)} | xargs -P {_FAN_OUT} -I NODE sh -c '{login} || :'"
+            )
+            assert sorted(done.stdout.split()) == sorted(alive.split(",")), done.stderr
+
+        fleet.fabfleet("status", "--nodes", alive)  # leaves the agent on each
         entries = {
-            "the 180 live ones, first call": Entry(
-                lambda: fleet.fabfleet("status", "--nodes", alive), fleet.close_masters
-            ),
-            "all, first call": Entry(look, fleet.close_masters),
-            "all, repeated": Entry(look),
+            f"plain ssh, {_FAN_OUT} at a time": Entry(plain_ssh, fleet.close_masters),
+            "fabfleet, first call": Entry(look),
+            "fabfleet, repeated": Entry(look),
         }
-        live, first, repeated = board.race("status on 200 nodes, 20 of them silent", entries).values()
+        peer, first, repeated = board.race("status on 200 nodes, 20 of them silent", entries).values()
     board.show("Its peak use", {"threads": threads, "file descriptors": files}, "count")
-    board.at_most("status: what 20 dead nodes add ÷ connect timeout", (first - live) / _CONNECT_TIMEOUT, 1)
+    board.at_most("status on 200 nodes: first call ÷ plain parallel ssh", first / peer, 1.3)
     # A tenth on top, for starting the program and printing the table.
-    board.at_most("status on 200 nodes: first call ÷ connect timeout", first / _CONNECT_TIMEOUT, 1.1)
     board.at_most("status on 200 nodes: repeated ÷ connect timeout", repeated / _CONNECT_TIMEOUT, 1.1)

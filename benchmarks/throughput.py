@@ -1,6 +1,8 @@
 """What a cell costs, and whether a slow link leaves slots idle."""
 
+import os
 import sys
+import time
 
 from support.dask import DaskCluster
 from support.waiting import wait_until
@@ -15,6 +17,16 @@ import subprocess, sys, distributed
 def cell(_): return subprocess.run(["sh", "-c", "true"]).returncode
 with distributed.Client(sys.argv[1]) as client:
     assert client.gather(client.map(cell, range(int(sys.argv[2])))) == [0] * int(sys.argv[2])
+"""
+_HYPERQUEUE = """
+import sys
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+with LocalCluster() as cluster:
+    for _ in range(4): cluster.start_worker(WorkerConfig(cores=2))
+    client, job = cluster.client(), Job()
+    for _ in range(int(sys.argv[1])): job.program(["sh", "-c", "true"], stdout=None, stderr=None)
+    assert client.wait_for_jobs([client.submit(job)])
 """
 _CONNECT = """
 import socket, sys, time
@@ -51,17 +63,65 @@ def no_op_cells(board: Scoreboard) -> None:
                 lambda: clusters.pop().stop(),
             ),
             f"GNU parallel, {_PARALLEL_CELLS}": Entry(lambda: fleet.sh(parallel), fleet.start_afresh),
+            "HyperQueue, 10,000, with no SSH and no logs": Entry(
+                lambda: fleet.run("-c", _HYPERQUEUE, _CELLS, program=[sys.executable])
+            ),
             "fabfleet, 100,000": sweep(10 * _CELLS),
         }
         try:
-            ours, floor, dask, gnu, large = board.race("No-op cells, 4 nodes × 2 slots", entries).values()
+            seconds = board.race("No-op cells, 4 nodes × 2 slots", entries)
+            ours, floor, dask, gnu, hyperqueue, large = seconds.values()
         finally:
             for cluster in clusters:
                 cluster.stop()
-    board.at_least("No-op cells: rate ÷ xargs'", floor / ours, 0.5)
+    board.at_least("No-op cells: rate ÷ xargs'", floor / ours, 0.8)
+    board.at_least("No-op cells: rate ÷ HyperQueue's", hyperqueue / ours, 1)
     board.at_least("No-op cells: rate ÷ Dask's", dask / ours, 2)
     board.at_least("No-op cells: rate ÷ GNU parallel's", gnu / _PARALLEL_CELLS / (ours / _CELLS), 15)
     board.at_most("Time a cell: of 100,000 ÷ of 10,000", large / 10 / ours, 1.2)
+
+
+def one_cell(board: Scoreboard) -> None:
+    with rig() as fleet:
+        (node,) = fleet.grow(1, slots=2)
+        fleet.write("sweep.yaml", {"command": "true", "grid": {"i": [1]}})
+        entries = {
+            "fabfleet scatter": Entry(
+                lambda: fleet.fabfleet("scatter", "--configs", "sweep.yaml"),
+                check=lambda: fleet.assert_all_ok(1),
+            ),
+            "fabfleet --version": Entry(lambda: fleet.fabfleet("--version")),
+            "a warm ssh": Entry(lambda: fleet.sh(fleet.remote(node, "true", shared=True))),
+            "import fabric": Entry(lambda: fleet.run("-c", "import fabric", program=[sys.executable])),
+        }
+        for entry in entries.values():
+            entry.work()
+        ours, start, ssh, _ = board.race("One cell, on warm logins", entries, short=True).values()
+    board.at_most("One cell ÷ (starting fabfleet + a warm ssh)", ours / (start + ssh), 1.5)
+
+
+def cells_with_outputs(board: Scoreboard) -> None:
+    """The time begins with the first cell, since logging in would make the smaller sweep look slow."""
+    with rig() as fleet:
+        fleet.grow(4, slots=2)
+
+        def sweep(count: int) -> Entry:
+            keys = {"command": "echo {i} > raw/{i}", "outputs": ["raw"], "grid": {"i": {"range": count}}}
+            fleet.write(f"{count}.yaml", keys)
+
+            def per_cell() -> float:
+                ended = time.time()
+                fleet.assert_all_ok(count)
+                assert len(os.listdir(fleet.root / "results/latest/outputs/raw")) == count
+                return 1000 * float(ended - min(row["started"] for row in fleet.rows())) / count
+
+            return Entry(
+                lambda: fleet.fabfleet("scatter", "--configs", f"{count}.yaml"), fleet.start_afresh, per_cell
+            )
+
+        entries = {"1,000 cells": sweep(_CELLS // 10), "10,000 cells": sweep(_CELLS)}
+        few, many = board.race("Cells that write into outputs", entries, unit="ms a cell").values()
+    board.at_most("Time a cell with outputs: of 10,000 ÷ of 1,000", many / few, 1.2)
 
 
 def delayed_links(board: Scoreboard) -> None:

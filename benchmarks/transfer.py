@@ -47,7 +47,7 @@ def sync(board: Scoreboard) -> None:
         }
         peer_again, _, again = board.race("The same, unchanged", entries, short=True).values()
     board.at_most("sync: first ÷ serial rsync", first / peer_first, 0.5)
-    board.at_most("sync: unchanged ÷ serial rsync", again / peer_again, 0.15)
+    board.at_most("sync: unchanged ÷ serial rsync", again / peer_again, 0.1)
 
 
 def collect(board: Scoreboard) -> None:
@@ -87,5 +87,5 @@ def collect(board: Scoreboard) -> None:
             "fabfleet --version": Entry(lambda: fleet.fabfleet("--version")),
         }
         tar, ours, idle, start = board.race("10,000 small outputs from 4 nodes", entries, short=True).values()
-    board.at_most("collect ÷ tar", ours / tar, 1.5)
+    board.at_most("collect ÷ tar", ours / tar, 1.25)
     board.at_most("collect with nothing new, beyond starting up ÷ a full one", (idle - start) / ours, 0.1)
