@@ -98,7 +98,10 @@ def family(leaders: Iterable[int], mark: str | None) -> set[int]:
 
 
 def _members(leaders: list[int], mark: str | None, known: Mapping[int, str]) -> dict[int, str]:
-    """The start time of each member, by pid. `known` are earlier members, in the same form."""
+    """The start time of each member, by pid. `known` are earlier members, in the same form.
+
+    Parents come first. One that saw its child end before its own SIGTERM came might exit without a last save.
+    """
     me = os.getpid()
     rows = {row.pid: row for row in process_table.rows(mark)}
     if me in leaders:
@@ -124,7 +127,12 @@ def _members(leaders: list[int], mark: str | None, known: Mapping[int, str]) -> 
         new = {row.pid for row in offspring.get(unvisited.pop(), ())} - found
         found |= new
         unvisited += new
-    return {pid: rows[pid].started for pid in found - {me} if pid in rows}
+    members = (found - {me}) & rows.keys()
+    in_order = [pid for pid in members if rows[pid].parent not in members]
+    for pid in in_order:
+        in_order += [row.pid for row in offspring.get(pid, ()) if row.pid in members]
+    # A listing is not made in one instant, so reused ids can make a circle.
+    return {pid: rows[pid].started for pid in (*in_order, *members)}
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -85,6 +85,16 @@ def test_a_whole_family_is_ended_and_nobody_else(either):
     assert not any(map(observed.is_alive, members)) and other.poll() is None
 
 
+def test_a_parent_is_asked_to_end_before_its_children(monkeypatch):
+    parents = {90: 1, 20: 90, 50: 90, 10: 50}
+    rows = [process_table.Row(pid, parent, 90, 90, "now", False) for pid, parent in parents.items()]
+    sent = []
+    monkeypatch.setattr(process_table, "rows", lambda mark: rows)
+    monkeypatch.setattr(processes, "send", lambda pids, number: sent.extend(pids))
+    processes.Ending([90], None)
+    assert sent == [90, 20, 50, 10]
+
+
 @pytest.mark.parametrize("fault", ["exit 1", "exit 0", "exec sleep 60"], ids=["fails", "is mute", "hangs"])
 def test_a_ps_without_an_answer_ends_nothing(ps, fault, monkeypatch, tmp_path):
     owner, mark = start("exec sleep 60"), processes.new_mark()
