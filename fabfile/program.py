@@ -1,9 +1,11 @@
 """The entry point of the `fabfleet` program."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects, and no garbage
     try:
         from .cli.program import main as run_tasks  # most of the start-up, so Ctrl-C is likely to come here
 

@@ -1,8 +1,11 @@
+import io
 import signal
+import zipfile
 
 import pytest
 from hypothesis import settings
 
+from fabfile.transport.agent_package import agent_digest, agent_zip
 from support import processes
 from support.fleet import Fleet
 from support.launch import mpi_env  # noqa: F401 (a fixture)
@@ -17,6 +20,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def agent_copy(tmp_path_factory):
+    """Set `fleet.agent = None` for nodes that must install their own."""
+    folder = tmp_path_factory.mktemp("agent") / agent_digest()
+    zipfile.ZipFile(io.BytesIO(agent_zip())).extractall(folder)
+    return folder
+
+
 def _fleet(folder, **how):
     fleet = Fleet(folder, **how)
     try:
@@ -28,15 +39,15 @@ def _fleet(folder, **how):
 
 
 @pytest.fixture
-def fleet(tmp_path):
+def fleet(tmp_path, agent_copy):
     """An empty project, whose nodes will be sshd servers on loopback."""
-    yield from _fleet(tmp_path)
+    yield from _fleet(tmp_path, agent=agent_copy)
 
 
 @pytest.fixture
-def lan(tmp_path):
+def lan(tmp_path, agent_copy):
     """An empty project, whose nodes will be sshd servers in network namespaces."""
-    yield from _fleet(tmp_path, namespaces=True)
+    yield from _fleet(tmp_path, namespaces=True, agent=agent_copy)
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ EDIT_BEFORE = """
 import pathlib, sys
 from fabfleet.cli.program import main
 from fabfleet.deploy import archive, frozen, sync
-from fabfleet.sweep import code
+from fabfleet.sweep import environment
 
 step = sys.argv.pop(1)
-module, name = {"packing": (frozen, "pack"), "syncing": (code, "prepare")}[step]
+module, name = {"packing": (frozen, "pack"), "syncing": (environment, "prepare")}[step]
 original, edits = getattr(module, name), []
 def edited(*arguments):
     edits.append(step)

@@ -31,6 +31,7 @@ def test_a_locale_without_a_names_letters_gets_them_escaped(fleet):
     ],
 )
 def test_bad_input_is_one_message_and_exit_2_with_nothing_started(fleet, words, message):
+    fleet.agent = None
     fleet.add_local("a")
     for name, more in {"ok": "", "bad": "retries: lots", "wide": "gpus: 2"}.items():
         fleet.write(f"{name}.yaml", f"command: x\n{more}")
@@ -65,7 +66,10 @@ def test_init_reads_other_tools_lists_and_overwrites_nothing(fleet, text):
     fleet.write("list", text)
     fleet.write("sweep.yaml", "mine")
     fleet.run("init", "--from", "list")
-    assert yaml.safe_load((fleet.root / "hosts.yaml").read_text()) == {"nodes": HOSTFILES[text]}
+    assert yaml.safe_load((fleet.root / "hosts.yaml").read_text()) == {
+        "peers": True,
+        "nodes": HOSTFILES[text],
+    }
     assert list(Inventory(fleet.root / "hosts.yaml").nodes) == list(HOSTFILES[text])
     assert "overwrites nothing" in fleet.run("init", "--from", "list", expect=2).stderr
     assert (fleet.root / "sweep.yaml").read_text() == "mine"

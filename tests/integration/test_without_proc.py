@@ -16,6 +16,7 @@ def outage(fleet):
         f"""{need("ps")} "$@" | sed -E '/ (\\/bin\\/)?(sh|sleep) /s/ FABFLEET_MARK_[^ ]*//g'\n"""
     )
     ps.chmod(0o755)
+    fleet.agent = None
     server = fleet.add_node("a", slots=2, login_env={"PATH": f"{ps.parent}:/usr/bin:/bin"})
     fleet.run("status")
     (table,) = server.home.glob(".fabfleet/agent/*/*/common/process_table.py")

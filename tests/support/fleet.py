@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import zlib
 from pathlib import Path
@@ -25,7 +26,7 @@ BIN = Path(sys.executable).parent
 FABFLEET = [
     sys.executable,
     "-c",
-    f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); from fabfile.cli.program import main; main()",
+    f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); from fabfile.program import main; main()",
 ]
 
 # A node's workdir is under a folder named fabfleet too, so the name that follows tells our files apart.
@@ -94,7 +95,9 @@ class Running:
 class Fleet:
     """Nodes are local, on loopback or, with `namespaces`, on a private network that hides the project."""
 
-    def __init__(self, folder, namespaces=False, quick_logins=True):
+    def __init__(self, folder, namespaces=False, quick_logins=True, agent=None):
+        """`agent` is an unpacked copy that each home gets, so that not every node has to compile its own."""
+        self.agent = agent
         self.folder = folder
         self.root = folder / "controller" / "my project"
         self.home = folder / "controller" / "home"
@@ -122,13 +125,21 @@ class Fleet:
                 for name, value in os.environ.items()
                 if not name.startswith(("FABFLEET_", "OMP_"))
             },
+            # A launcher such as pyenv's would cost each start of a local node's Python a tenth of a second.
+            "PATH": f"{sysconfig.get_config_var('BINDIR')}:{os.environ['PATH']}",
             "HOME": str(self.home),
             "FABFLEET_TMP": str(self.tmp),
             processes.VARIABLE: self.token,
         }
 
     def add_local(self, alias, **keys):
+        self._give_agent(self.home)
         self.configure(nodes={alias: {"local": True, **keys}})
+
+    def _give_agent(self, home):
+        if self.agent and not (link := home / ".fabfleet/agent" / self.agent.name).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(self.agent)
 
     def add_node(
         self,
@@ -164,6 +175,8 @@ class Fleet:
             self._make_ordinary(server)
         elif os.geteuid() == 0 and listed:
             server.prefix += _OBEY_MODES
+        if listed and not ordinary:
+            self._give_agent(home)
         env = {"FABFLEET_TMP": self.tmp, processes.VARIABLE: self.token, **(login_env or {})}
         server.configure(self.key.with_suffix(".pub"), env, shell, sshd_options)
         server.start()

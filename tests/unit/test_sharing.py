@@ -222,6 +222,7 @@ def test_a_gpu_is_in_use_by_whoever_computes_on_it():
     ]
     gpus += [gpu("notebook", 400, "me"), gpu("ours", 9000, "me"), gpu("joined", 20000, "me", "other")]
     found = users_of(gpus, ["ours", "joined"], "me")
+    assert "no answer" in found.pop("unknown")
     assert list(found.items()) == [("notebook", "me"), ("hidden", "someone"), ("joined", "other")]
 
 
