@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from .quarantine import AT_ONCE
 
@@ -15,16 +14,16 @@ FAULTS_TO_SET_ASIDE = 3
 _LONGEST_PAUSE = 60
 
 
-@dataclass
 class _Record:
-    streak: int = 0
-    """How many cells in a row have failed at once on it."""
-    trials: set[int] = field(default_factory=set)
-    """Those of them that are being tried elsewhere."""
-    faults: int = 0
-    """How many of them have passed elsewhere."""
-    false_alarms: int = 0
-    failed_at: float = 0
+    def __init__(self, false_alarms: int = 0) -> None:
+        self.streak = 0
+        """How many cells in a row have failed at once on it."""
+        self.trials: set[int] = set()
+        """Those of them that are being tried elsewhere."""
+        self.faults = 0
+        """How many of them have passed elsewhere."""
+        self.false_alarms = false_alarms
+        self.failed_at = 0.0
 
     @property
     def is_suspect(self) -> bool:

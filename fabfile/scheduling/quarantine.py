@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 AT_ONCE = 30.0
 _STREAK_OF_A_NEW_NODE = 3
@@ -16,12 +15,11 @@ _STREAK_OF_A_PROVEN_NODE = 12
 _EAGER_TRIALS = 2
 
 
-@dataclass
 class _Record:
-    streak: list[int] = field(default_factory=list)
-    successes: int = 0
-    trial: int | None = None
-    failed_trials: int = 0
+    def __init__(self) -> None:
+        self.streak: list[int] = []
+        self.successes = self.failed_trials = 0
+        self.trial: int | None = None
 
     @property
     def is_suspect(self) -> bool:

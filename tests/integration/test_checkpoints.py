@@ -101,12 +101,12 @@ PartitionName=other Nodes=n2"""
 
 
 def test_slurm_requeues_a_cell_at_the_time_limit_and_after_preemption_but_not_in_vain(lan, start_slurm):
-    """Two runs wait for Slurm side by side."""
+    """Two runs wait for Slurm side by side. Slurm may signal a cell's child first, so the cell waits in a loop."""
     trace, slurm = Trace(lan), start_slurm("n1", "n2", cpus=3, login="gate", config=SITE)
     lan.env["TOKEN"] = "s3cret"
     work = f"""{LOAD}[ "$TOKEN" = s3cret ] || exit 1
         n=$(cat "$saved" | wc -l); trap 'save $n; exit 0' TERM; touch '{trace.folder}'/ready-$n
-        [ $n = 3 ] || {{ sleep 600 & wait; }}; cp "$saved" {{out}}"""
+        until [ $n = 3 ]; do sleep 600 & wait; done; cp "$saved" {{out}}"""
     notify = f"echo {{ok}} $TOKEN $(hostname) >> '{trace.folder}/notified'"
     keys = {"grace": "1m", "pass_env": ["TOKEN"], "notify": notify}
     sweep = trace.sweep(1, work, slurm={"time": 1, "partition": "requeues"}, **keys)

@@ -96,6 +96,7 @@ def test_env_extends_the_value_that_the_job_has_and_only_once(lan, start_slurm, 
 
 @pytest.mark.parametrize("login", [None, "gate"])
 def test_clean_says_what_it_frees_and_a_dry_run_removes_nothing(lan, start_slurm, login):
+    lan.agent = None  # the run keeps a copy of it, which would have all that other tests have compiled
     trace, slurm = Trace(lan), start_slurm("n1", login=login)
     lan.run(*SCATTER, trace.sweep(2, "head -c 3000000 /dev/urandom > {out}/big"))
     wait_until(lambda: not slurm.active_jobs())

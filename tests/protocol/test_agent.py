@@ -233,3 +233,10 @@ def test_on_a_mac_the_agent_holds_off_both_kinds_of_sleep_until_it_ends(agents, 
     monkeypatch.setenv("PATH", f"{agents.home}/bin:{os.environ['PATH']}")
     agent = agents.with_probe(silence=30)
     assert wait_until(lambda: asked.exists() and asked.read_text()) == f"-i -s -w {agent.pid}\n"
+
+
+@pytest.mark.parametrize("module", ["facts", "deploy.mirror", "sweep.queue", "sweep.pool"])
+def test_what_every_login_needs_loads_no_slow_library(module):
+    code = f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); import fabfile.agent.server, fabfile.agent.{module}"
+    loaded = subprocess.check_output([sys.executable, "-IS", "-c", code + "; print(*sys.modules)"], text=True)
+    assert not {"dataclasses", "shutil", "subprocess", "tempfile", "ssl"}.intersection(loaded.split())

@@ -21,7 +21,6 @@ from ...protocol.deploy.snapshot import (
 )
 from ...protocol.request import handles
 from ..session import Session
-from .clone import clone_file
 from .mirror import SyncedFile, lock_workdir, read_manifest, signature
 
 _NEVER_LINKED = {".fabfleet", "__pycache__"}
@@ -128,6 +127,8 @@ def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[s
 
 
 def _copy(workdir: str, folder: str, files: dict[str, SyncedFile]) -> None:
+    from .clone import clone_file
+
     remove_tree(folder)
     os.makedirs(folder)
     for path in sorted(files):
