@@ -28,13 +28,18 @@ SECRET = "a-secret-of-the-soak"
 # controller sleeps in another way.
 _NODE_PYTHON = REPOSITORY / ".venv/python3.9"
 _OTHER_SLEEP = "import select, time; time.sleep = lambda seconds: select.select([], [], [], seconds); "
+_FAKETIME = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
+
+
+def what_is_missing() -> str:
+    needs = {"root": os.geteuid() == 0, "faketime": _FAKETIME, "Python 3.9": _NODE_PYTHON.exists()}
+    return " and ".join(name for name, found in needs.items() if not found)
 
 
 class Machines(Rig):
     def __init__(self, folder: Path, peers: bool) -> None:
-        self._faketime = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
-        if not self._faketime or not _NODE_PYTHON.exists():
-            lacking("faketime and Python 3.9")
+        if missing := what_is_missing():
+            lacking(missing)
         super().__init__(folder, quick_logins=True)
         self.has_peers = peers
         self._cuts: list[tuple[str, str]] = []
@@ -122,10 +127,12 @@ class Machines(Rig):
     def _clock_variables(self, name: str) -> dict[str, str]:
         self.set_clock(name, 0)
         return {
-            "LD_PRELOAD": str(self._faketime),
+            "LD_PRELOAD": str(_FAKETIME),
             "FAKETIME_TIMESTAMP_FILE": str(self.folder / f"clock-{name}"),
             "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            # With that fix, a thread that waits for Python's lock spins, and takes eight times the CPU.
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",
             "NO_FAKE_STAT": "1",
         }
 

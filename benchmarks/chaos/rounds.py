@@ -35,7 +35,7 @@ class Round:
         self._works: list[Work] = []
 
     def run(self, evidence: Path) -> None:
-        """Raises AssertionError if a check fails, and then copies every disk and all output to `evidence`."""
+        """Raises if a check fails, and first copies every disk and all output to `evidence`."""
         has_peers = self._draw.random() < 0.75
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -46,7 +46,7 @@ class Round:
             try:
                 self._inject(machines)
                 self._finish(machines)
-            except AssertionError:
+            except Exception:
                 self._keep(machines, evidence)
                 raise
 
@@ -156,7 +156,7 @@ def _check_node(machines: Machines, alias: str) -> None:
     assert not (ports := open_ports(machines, alias)), f"{alias} still listens on {ports}"
     held = [path for path in machines.disk(alias).glob("fabfleet-*/ledger-*/*") if path.name != "lock"]
     assert not held, f"{alias} still has the reservations {held}"
-    _check_files(machines.disk(alias) / "fabfleet")
+    _check_files(machines.disk(alias))
 
 
 def _check_files(folder: Path) -> None:
