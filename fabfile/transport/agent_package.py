@@ -17,7 +17,7 @@ _FOLDERS = ("agent", "common", "protocol", "scheduling")
 @functools.cache
 def agent_sources() -> dict[str, bytes]:
     """By path within the package, such as `agent/server.py`. They are read once, so all uses agree."""
-    sources = {"__init__.py": b""}
+    sources = {}
     for top in _FOLDERS:
         for folder, subfolders, names in os.walk(os.path.join(_ROOT, top)):
             subfolders[:] = filter(_is_module_folder, subfolders)
@@ -25,6 +25,7 @@ def agent_sources() -> dict[str, bytes]:
                 if path.endswith(".py") and not os.path.basename(path).startswith("."):
                     with open(path, "rb") as file:
                         sources[path[len(_ROOT) + 1 :]] = file.read()
+    sources["__init__.py"] = sources.pop("agent/package_init.py")
     return dict(sorted(sources.items()))
 
 

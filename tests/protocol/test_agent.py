@@ -161,6 +161,18 @@ def test_the_zip_is_built_only_for_a_node_that_lacks_it(agents):
     assert agent_zip.cache_info().misses == 0
 
 
+def test_bytecode_that_a_full_disk_has_cut_short_is_made_again(agents):
+    agents.start().call(GetFacts())
+    whole = {path: path.stat().st_size for path in agents.copy.rglob("*.pyc")}
+    cut = [path for path in whole if whole[path] > 4096]
+    assert cut and not any(path.parent.parent.name == PACKAGE for path in cut)
+    for path in cut:
+        os.truncate(path, 4096)
+    for _ in ("removes it", "writes it"):
+        agents.start().call(GetFacts())
+    assert all(path.stat().st_size > 4096 for path in cut)
+
+
 def test_an_agent_of_another_protocol_is_refused(agents, monkeypatch):
     monkeypatch.setattr(agent_client, "VERSION", 99)
     with pytest.raises(NodeError, match=r"speaks version \d+ of the protocol, and this program version 99"):
