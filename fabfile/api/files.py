@@ -37,6 +37,7 @@ class FileMethods(ClusterBase):
         It builds `project.environment` first. With `upgrade` that is resolved afresh, to the newest versions.
         """
         from ..deploy.sync import Sync, SyncReport
+        from ..transport.agent_client import AlreadySyncedError
         from ..transport.group import failures, successes
         from ..transport.sessions import visit_once
 
@@ -47,7 +48,12 @@ class FileMethods(ClusterBase):
             raise InputError("--upgrade is for project.environment, which is not set")
         job = Sync(scope.inventory, scope.say, force=force, say_left_out=False)
         job.environment(nodes, upgrade=upgrade)
-        outcomes = visit_once(nodes, scope.inventory.ssh, job.apply)
+        project = scope.inventory.project
+        digest = None if project.setup or project.environment else job.tree.digest
+        outcomes = visit_once(nodes, scope.inventory.ssh, job.apply, unless_synced=digest)
+        outcomes |= {
+            alias: SyncReport() for alias, each in outcomes.items() if isinstance(each, AlreadySyncedError)
+        }
         reports = {alias: SyncReport() for alias in outcomes} | successes(outcomes)
         return Synced(reports, failures(outcomes), job.tree.left_out)
 

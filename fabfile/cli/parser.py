@@ -21,6 +21,14 @@ class FleetArgument(Argument):
         if needs_value:
             self.raw_value = None  # otherwise Invoke takes a bare list flag for one that was not given
 
+    def __deepcopy__(self, _: object) -> "FleetArgument":
+        """The parser copies every flag of every task, which is slow in the usual way."""
+        twin = object.__new__(type(self))
+        vars(twin).update(
+            {key: each.copy() if type(each) is list else each for key, each in vars(self).items()}
+        )
+        return twin
+
 
 def attribute(flag_name: str) -> str:
     return flag_name.replace("-", "_")

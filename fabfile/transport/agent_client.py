@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -22,6 +23,8 @@ from .connection import NodeConnection, new_marker, shell_path
 
 _SPARE_SECONDS = 5.0
 """Added to three times `ssh.connect_timeout`, so that a node which is only busy is not given up."""
+_packing = threading.Lock()
+"""The threads of all nodes ask for the agent at the same moment. Without it, each would do the work."""
 
 # The node's own Python may be one that project.setup has yet to build, so python3 stands in.
 _LOGIN = """{{ {exports}for python in {pythons} python3; do
@@ -39,13 +42,20 @@ folder = os.path.expanduser("~/.fabfleet/agent/{digest}")
 try: os.utime(folder)
 except OSError: pass
 cached = os.path.isdir(folder)
-print("{marker}", "cached" if cached else "send", flush=True)
+{early_exit}print("{marker}", "cached" if cached else "send", flush=True)
 import json
 def receive(): return json.loads(sys.stdin.buffer.readline() or os._exit(0))
 if not cached: sent = receive(); exec(sent["install"])
 sys.path.insert(0, folder)
 from {package}.agent.server import serve
 serve((receive() if cached else sent)["node"])"""
+
+_UNLESS_SYNCED = """if cached:
+    sys.path.insert(0, folder)
+    try: from {package}.agent.deploy.unchanged import is_ready
+    except Exception: is_ready = lambda *_: False
+    if is_ready(*{question!a}): print("{marker} synced", flush=True); os._exit(0)
+"""
 
 # The zip is unpacked, because Python caches no bytecode for what it imports from one.
 _INSTALL = """import io, shutil, zipfile
@@ -62,7 +72,17 @@ except OSError as error:
         os._exit(200)"""
 
 
-def _login_script(node: Node, marker: str) -> str:
+class AlreadySyncedError(NodeError):
+    """The node has the project already, so its agent was not started."""
+
+
+def _login_script(node: Node, marker: str, unless_synced: str | None = None) -> str:
+    with _packing:
+        digest = agent_digest()
+    question = node.workdir, unless_synced, node.python
+    early_exit = (
+        _UNLESS_SYNCED.format(package=PACKAGE, marker=marker, question=question) if unless_synced else ""
+    )
     pythons = shell_path(node.python)
     if "PATH" in node.env:
         # The agent keeps the login's own PATH, which it needs in order to extend it.
@@ -73,7 +93,7 @@ def _login_script(node: Node, marker: str) -> str:
     return _LOGIN.format(
         exports=exports({LIBRARY_PATH: libraries}) if extends(LIBRARY_PATH, libraries) else "",
         pythons=pythons,
-        boot=quote(_BOOT.format(digest=agent_digest(), marker=marker, package=PACKAGE)),
+        boot=quote(_BOOT.format(digest=digest, marker=marker, package=PACKAGE, early_exit=early_exit)),
         marker=marker,
     )
 
@@ -85,14 +105,15 @@ class AgentClient:
     fails with UnreachableError. A request's own `timeout` also limits the wait for its reply or next frame.
     """
 
-    def __init__(self, connection: NodeConnection) -> None:
+    def __init__(self, connection: NodeConnection, unless_synced: str | None = None) -> None:
+        """`unless_synced` is a project's digest. If the node has that project, AlreadySyncedError is raised."""
         began = time.monotonic()
         self.connection = connection
         self.node = node = connection.node
         self._silence = 3 * connection.settings.connect_timeout + _SPARE_SECONDS
         self._timeout = self._deadline = math.inf
         marker = new_marker()
-        self.channel, state = connection.start(_login_script(node, marker), marker)
+        self.channel, state = connection.start(_login_script(node, marker, unless_synced), marker)
         self.wire = Wire(self._read, self.channel.write)
         """For frames that another thread sends during a request. The request's own thread notices silence."""
         self._requests = Wire(bytes, self._write)
@@ -112,6 +133,9 @@ class AgentClient:
 
     def _greet(self, state: bytes) -> Hello:
         node = self.node
+        if state == b"synced":
+            log.debug("%s: the project is up to date", node.alias)
+            raise AlreadySyncedError("it is up to date")
         if state == b"no-python":
             tried = " or ".join(dict.fromkeys([node.python, "python3"]))
             raise NodeError(
@@ -129,7 +153,8 @@ class AgentClient:
             timeout=self._silence,
             **node.sharing,
         )
-        archive = agent_zip() if state == b"send" else b""
+        with _packing:
+            archive = agent_zip() if state == b"send" else b""
         install = {"install": _INSTALL, "size": len(archive)} if archive else {}
         self._write(json.dumps({"node": settings, **install}).encode() + b"\n" + archive)
         hello: Hello = self.receive()

@@ -23,9 +23,18 @@ class SessionPool:
     """A node serves one request at a time. Threads may work side by side on different nodes."""
 
     def __init__(
-        self, nodes: Iterable[Node], ssh: SshSettings, on_login: Callable[[AgentClient], None] | None = None
+        self,
+        nodes: Iterable[Node],
+        ssh: SshSettings,
+        on_login: Callable[[AgentClient], None] | None = None,
+        *,
+        unless_synced: str | None = None,
     ) -> None:
-        """Contacts no node yet. `on_login` readies each new login, and may refuse it with a NodeError."""
+        """Contacts no node yet. `on_login` readies each new login, and may refuse it with a NodeError.
+
+        `unless_synced` is as for AgentClient.
+        """
+        self._unless_synced = unless_synced
         self._connections = {each.node.alias: each for each in NodeGroup(nodes, ssh)}
         self._ssh = ssh
         self._on_login = on_login
@@ -59,7 +68,7 @@ class SessionPool:
         """The node's open login, or a new one."""
         if not (agent := self.agents.get(alias)):
             times_closed = self._times_closed
-            agent = AgentClient(self._connections[alias])
+            agent = AgentClient(self._connections[alias], self._unless_synced)
             try:
                 if self._on_login:
                     self._on_login(agent)
@@ -146,10 +155,14 @@ def visit_once(
     ssh: SshSettings,
     work: Callable[[AgentClient], T],
     on_outcome: Callable[[str, T | NodeError], None] | None = None,
+    *,
+    unless_synced: str | None = None,
 ) -> dict[str, T | NodeError]:
     """Logs in to each node, does `work` there, and logs out."""
     with closing_on_interrupt():
-        return SessionPool(nodes, ssh).each(work, keep=False, on_outcome=on_outcome)
+        return SessionPool(nodes, ssh, unless_synced=unless_synced).each(
+            work, keep=False, on_outcome=on_outcome
+        )
 
 
 def node_failures(errors: dict[str, str]) -> FleetError:

@@ -92,6 +92,18 @@ def test_only_changes_are_sent_even_those_that_keep_size_and_time(fleet):
     assert [(fleet.workdir("b") / name).read_text() for name in ("edited", "damaged")] == ["two", "whole"]
 
 
+def test_an_unchanged_node_starts_no_agent_and_a_file_that_was_changed_there_is_still_noticed(fleet):
+    fleet.add_node("a", workdir="it's {ü} 100%")
+    fleet.write("folder/file", "ours")
+    there = fleet.servers["a"].home / "it's {ü} 100%/folder/file"
+    fleet.run("sync")
+    said = fleet.run("sync", "--verbose").stderr
+    assert "a: the project is up to date" in said and "the agent" not in said
+    for change in (lambda: there.write_text("mine"), there.unlink, lambda: there.chmod(0o700)):
+        change()
+        assert (sync(fleet)["a"]["sent"], there.read_text()) == (1, "ours")
+
+
 def test_it_removes_only_what_it_put_there(fleet):
     fleet.add_nodes(a=1)
     for name in ("gone/x", "shared/x", "rewritten", "becomes_folder"):

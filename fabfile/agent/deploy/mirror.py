@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import stat
 from typing import Optional, TypedDict
 
 from ...common.errors import RefusedError
@@ -24,6 +23,8 @@ from ...protocol.deploy.mirror import (
 )
 from ...protocol.request import handles
 from ..session import Session
+from .unchanged import MANIFEST, is_intact
+from .unchanged import signature as signature
 
 FORMAT = 1
 DELTA_BYTES = 2**18
@@ -49,18 +50,6 @@ class OpenSync(TypedDict):
 _open_syncs: dict[Session, OpenSync] = {}
 
 
-def signature(path: str) -> str | None:
-    try:
-        info = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    if stat.S_ISREG(info.st_mode):
-        return f"f {info.st_mode & 0o777} {info.st_size} {info.st_mtime_ns}"
-    return (
-        "d" if stat.S_ISDIR(info.st_mode) else "l " + os.readlink(path) if stat.S_ISLNK(info.st_mode) else "?"
-    )
-
-
 def make_state_folder(session: Session) -> None:
     if not os.path.isdir(session.state):
         os.makedirs(session.state, exist_ok=True)
@@ -82,7 +71,7 @@ def read_manifest(session: Session) -> Manifest:
 
 
 def _manifest_path(session: Session) -> str:
-    return os.path.join(session.state, "synced.json")
+    return os.path.join(session.state, MANIFEST)
 
 
 def _write_manifest(session: Session, digest: str | None, files: dict[str, SyncedFile]) -> None:
@@ -97,7 +86,7 @@ def begin(session: Session, digest: str, source: list[int]) -> bool:
         os.chdir(session.workdir)
         manifest = read_manifest(session)
         known = manifest["files"]
-        if manifest["digest"] == digest and all(signature(path) == known[path][1] for path in known):
+        if manifest["digest"] == digest and is_intact(known):
             return True
         _open_syncs[session] = {"lock": lock.pop_all(), "files": known, "is_source": is_source}
     return False

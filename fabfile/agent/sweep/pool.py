@@ -279,8 +279,9 @@ class Pool:
             return False
         if self._clear_gpus(queued, allocation):
             journal.append([new_start(queued.cell, allocation.slots[0])])
-            # The admission must see each start while a larger cell or another run is waiting.
-            is_contested = allocation.choice or any(other.get("wish") for other in others)
+            # The admission must see each start while a larger cell waits, of this run or another.
+            wishes = filter(None, (other.get("wish") for other in others))
+            is_contested = allocation.choice or any(wish[1] > queued.slots for wish in wishes)
             until = 0 if is_contested else time.monotonic() + _LEASE_SECONDS
             self._start(queued, _Lease(allocation, queued.resources, until))
         return True
