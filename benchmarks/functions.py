@@ -48,7 +48,8 @@ with fabfleet.Cluster().executor() as pool:
 """
 _DASK = f"""{_CALL}
 import distributed
-with distributed.Client(sys.argv[3]) as client:
+own = dict(n_workers={SLOTS}, threads_per_worker=1, dashboard_address=None)
+with distributed.Client(sys.argv[3]) if sys.argv[3:] else distributed.Client(**own) as client:
     assert len(client.gather(client.map(call, range(count)))) == count
 """
 
@@ -89,7 +90,7 @@ def calls(board: Scoreboard) -> None:
 
 
 def _race(board: Scoreboard, fleet: Rig, work: Work) -> dict[str, float]:
-    """Dask's cluster is up before its time begins, and has a process for each slot. Ours includes the login."""
+    """Each starts a process for each slot, and we log in too. Dask is also timed on a cluster that is up already."""
     fleet.grow(1, slots=SLOTS, python=sys.executable)
     fleet.write(f"{work.module}.py", work.source)
     (fleet.folder / "modules").mkdir()
@@ -105,11 +106,14 @@ def _race(board: Scoreboard, fleet: Rig, work: Work) -> dict[str, float]:
 
     entries = {name: make(fleet, work) for name, make in OURS.items()}
     entries["joblib"] = Entry(lambda: program(_JOBLIB))
-    entries["Dask"] = Entry(
+    entries["Dask"] = Entry(lambda: program(_DASK))
+    already_up = Entry(
         lambda: program(_DASK, clusters[0].address),
         lambda: clusters.append(DaskCluster(fleet, names, threads=1, python=sys.executable, env=env)),
         lambda: clusters.pop().stop(),
     )
+    if work is SCIPY:  # among the empty calls, which take Dask minutes, its start makes no difference
+        entries["Dask, its cluster already up"] = already_up
     try:
         return board.race(f"{work.count:,} {work.title}, {SLOTS} slots", entries)
     finally:
