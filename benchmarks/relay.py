@@ -9,8 +9,8 @@ from support.peers import allow_peers
 from .measure import Entry, Scoreboard
 from .rig import rig
 
-_MEGABITS = 160
-"""One machine does all the nodes' encrypting, hashing and writing. At this rate two cores keep up with that."""
+_MEGABITS = 50
+"""One machine does all the nodes' encrypting, hashing and writing. Two cores keep up with about 70 Mbit/s."""
 
 
 def dataset(board: Scoreboard, count: int = 18, megabytes: int = 1000) -> None:
@@ -50,7 +50,8 @@ def dataset(board: Scoreboard, count: int = 18, megabytes: int = 1000) -> None:
             "fabfleet sync": Entry(lambda: fleet.fabfleet("sync"), afresh, arrived),
         }
         title = f"{megabytes:,} MB to {count} nodes, over {_MEGABITS} Mbit/s"
-        one, put, sync = board.race(title, entries).values()
+        # Once, whatever --runs says: each entry takes minutes, and the uplink sets its time.
+        one, put, sync = Scoreboard(1).race(title, entries).values()
     print(f"\nThe uplink carried at most {max(sent):.2f} copies.")
     board.at_most(f"put to {count} nodes ÷ one copy", put / one, 3)
     board.at_most(f"sync to {count} nodes ÷ one copy", sync / one, 3)

@@ -1,13 +1,18 @@
-"""A relay's files and its chain, without a network."""
+"""A relay's files and its chain, without an agent."""
 
 import hashlib
 import os
+import socket
+import types
 
 import pytest
 
+from fabfile.agent.peers import relay
 from fabfile.agent.peers.relay_files import RelayFiles, WrongFramesError
 from fabfile.common.copy_source import DATA, event_frame
 from fabfile.deploy.relay import Chain, Member
+from fabfile.transport.peer_links import make_certificate
+from support.waiting import wait_until
 
 
 def sha256(content):
@@ -82,6 +87,17 @@ def test_a_file_outside_the_transfer_is_neither_served_nor_taken(tmp_path, node,
     assert list(a.frames(path, 0)) == [event_frame("failed", path)]
     with pytest.raises(WrongFramesError, match="not asked for"):
         a.take(event_frame("begin", path), {"./x": ""})
+
+
+def test_a_node_stops_listening_when_the_controller_is_silent(fleet, tmp_path, monkeypatch):
+    monkeypatch.setenv("FABFLEET_TMP", str(fleet.tmp))
+    session = types.SimpleNamespace(alias="a", kept={}, on_exit=[])
+    relay.open_relay(session, str(tmp_path), {}, None, lease=0.1)
+    settings = {"certificate": make_certificate(), "addresses": ["127.0.0.1"], "timeout": 60}
+    endpoint = relay.serve(session, settings)
+    wait_until(lambda: not os.path.exists(endpoint["socket"]), "the listener to close")
+    socket.create_server(endpoint["ports"][0]).close()  # its port is free again
+    relay.close_relay(session)
 
 
 def chain_of(**members):
