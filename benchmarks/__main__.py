@@ -22,9 +22,11 @@ from .measure import Scoreboard
 
 BENCHMARKS = {
     "cells": throughput.no_op_cells,
+    "many-cells": throughput.many_cells,
     "one-cell": throughput.one_cell,
     "outputs": throughput.cells_with_outputs,
-    "functions": functions.calls,
+    "functions": functions.scipy_calls,
+    "empty-calls": functions.empty_calls,
     "shared": functions.shared_array,
     "delay": throughput.delayed_links,
     "balance": balance.unknown_speeds,

@@ -77,16 +77,21 @@ OURS = {"function cells": _function_cells, "executor": _executor}
 """Each is held to the targets."""
 
 
-def calls(board: Scoreboard) -> None:
-    for work in (SCIPY, EMPTY):
-        with rig() as fleet:
-            seconds = _race(board, fleet, work)
-        for name in OURS:
-            board.at_least(f"{work.title}, {name}: rate ÷ Dask's", seconds["Dask"] / seconds[name], 2)
-            if work is SCIPY:
-                board.at_least(
-                    f"{work.title}, {name}: rate ÷ joblib's", seconds["joblib"] / seconds[name], 0.7
-                )
+def scipy_calls(board: Scoreboard) -> None:
+    _calls(board, SCIPY)
+
+
+def empty_calls(board: Scoreboard) -> None:
+    _calls(board, EMPTY)
+
+
+def _calls(board: Scoreboard, work: Work) -> None:
+    with rig() as fleet:
+        seconds = _race(board, fleet, work)
+    for name in OURS:
+        board.at_least(f"{work.title}, {name}: rate ÷ Dask's", seconds["Dask"] / seconds[name], 2)
+        if work is SCIPY:
+            board.at_least(f"{work.title}, {name}: rate ÷ joblib's", seconds["joblib"] / seconds[name], 0.7)
 
 
 def _race(board: Scoreboard, fleet: Rig, work: Work) -> dict[str, float]:

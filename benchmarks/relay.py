@@ -9,7 +9,7 @@ from support.peers import allow_peers
 from .measure import Entry, Scoreboard
 from .rig import rig
 
-_MEGABITS = 50
+_MEGABITS = 100
 """One machine does all the nodes' encrypting, hashing and writing. Two cores keep up with about 70 Mbit/s."""
 
 

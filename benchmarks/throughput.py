@@ -8,7 +8,7 @@ from support.dask import DaskCluster
 from support.waiting import wait_until
 
 from .measure import Entry, Scoreboard
-from .rig import rig
+from .rig import Rig, rig
 
 _CELLS = 10_000
 _PARALLEL_CELLS = 300
@@ -36,24 +36,25 @@ print(time.monotonic() - began)
 """
 
 
+def _no_ops(fleet: Rig, count: int) -> Entry:
+    fleet.write(f"{count}.yaml", {"command": "true", "grid": {"i": {"range": count}}})
+    return Entry(
+        lambda: fleet.fabfleet("scatter", "--configs", f"{count}.yaml"),
+        fleet.start_afresh,
+        lambda: fleet.assert_all_ok(count),
+    )
+
+
 def no_op_cells(board: Scoreboard) -> None:
     with rig() as fleet:
         nodes = fleet.grow(4, slots=2)
         clusters: list[DaskCluster] = []
 
-        def sweep(count: int) -> Entry:
-            fleet.write(f"{count}.yaml", {"command": "true", "grid": {"i": {"range": count}}})
-            return Entry(
-                lambda: fleet.fabfleet("scatter", "--configs", f"{count}.yaml"),
-                fleet.start_afresh,
-                lambda: fleet.assert_all_ok(count),
-            )
-
         share = f"seq {_CELLS // len(nodes)} | xargs -P 2 -n 1 sh -c true"
         logins = ",".join(f"2/{alias}" for alias in nodes)
         parallel = f"seq {_PARALLEL_CELLS} | parallel --ssh '{fleet.shared_ssh}' -S {logins} true"
         entries = {
-            "fabfleet, 10,000 cells": sweep(_CELLS),
+            "fabfleet, 10,000 cells": _no_ops(fleet, _CELLS),
             "xargs, 10,000": Entry(
                 lambda: fleet.at_once([fleet.remote(n, share) for n in nodes]), fleet.start_afresh
             ),
@@ -66,11 +67,10 @@ def no_op_cells(board: Scoreboard) -> None:
             "HyperQueue, 10,000, with no SSH and no logs": Entry(
                 lambda: fleet.run("-c", _HYPERQUEUE, _CELLS, program=[sys.executable])
             ),
-            "fabfleet, 100,000": sweep(10 * _CELLS),
         }
         try:
             seconds = board.race("No-op cells, 4 nodes × 2 slots", entries)
-            ours, floor, dask, gnu, hyperqueue, large = seconds.values()
+            ours, floor, dask, gnu, hyperqueue = seconds.values()
         finally:
             for cluster in clusters:
                 cluster.stop()
@@ -78,6 +78,13 @@ def no_op_cells(board: Scoreboard) -> None:
     board.at_least("No-op cells: rate ÷ HyperQueue's", hyperqueue / ours, 1)
     board.at_least("No-op cells: rate ÷ Dask's", dask / ours, 2)
     board.at_least("No-op cells: rate ÷ GNU parallel's", gnu / _PARALLEL_CELLS / (ours / _CELLS), 15)
+
+
+def many_cells(board: Scoreboard) -> None:
+    with rig() as fleet:
+        fleet.grow(4, slots=2)
+        entries = {"10,000 cells": _no_ops(fleet, _CELLS), "100,000 cells": _no_ops(fleet, 10 * _CELLS)}
+        ours, large = board.race("No-op cells, 4 nodes × 2 slots", entries).values()
     board.at_most("Time a cell: of 100,000 ÷ of 10,000", large / 10 / ours, 1.2)
 
 
