@@ -65,6 +65,8 @@ class Listing:
                 del self.views[number]
 
     def _stored_state(self, number: int) -> str:
+        if number in self.store.dropped.cells:
+            return self.store.state_of(number)
         verdict = self.store.records.verdicts.get(number)
         return verdict.status if verdict and not self.store.is_open(number) else "queued"
 

@@ -29,6 +29,9 @@ def test_cells_are_dropped_from_a_detached_run_and_come_back_only_when_asked(fle
     assert trace.alive(2) & {0, 1} == {1 - on_a}
     trace.open()
     assert counts(fleet.run("watch", "--json").json) == {"ok": 3, "dropped": 3}
+    states = [cell["state"] for cell in fleet.run("cells", "--json").json["cells"]]
+    assert sorted(states) == ["dropped"] * 3 + ["ok"] * 3
+    assert "3 dropped" in fleet.run("cells").stdout
     assert "Left as they are: 3 dropped." in fleet.run("resume").stderr
     assert trace.starts() == dict.fromkeys(range(4), 1)
     assert ok(fleet) == [i for i in range(4) if i != on_a]

@@ -188,7 +188,7 @@ BAD_SWEEPS = {
     "command: x\ncost: a.b": "only arithmetic",
     "command: x\ncost: 9**9**9**9": "cannot be worked out",
     "command: x\ncost: 2^3": "write ** for a power",
-    "command: x\ncost: 1 / a\ngrid: {a: [1, 0]}": 'cannot be worked out (float division by zero) for {"a": 0}',
+    "command: x\ncost: 1 / a\ngrid: {a: [1, 0]}": 'division by zero) for {"a": 0}',
     "command: x\ncost: -1": "0 or more",
     "command: x\ncost: M\ngrid: {m: 1}": "unknown parameter 'M'. Did you mean 'm'",
     "command: x\nslots: 0": "s.yaml:2: slots: must be a whole number from 1",

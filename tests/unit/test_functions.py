@@ -154,7 +154,7 @@ def test_a_function_gets_the_arguments_that_it_names(tmp_path, name, call, resul
     ],
 )
 def test_a_worker_says_why_it_cannot_call(tmp_path, name, why):
-    assert answers(tmp_path, name, {})[0]["refused"] == why
+    assert answers(tmp_path, name, {})[0]["refused"].startswith(why)  # Python 3.15 adds hints
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("leak_memory", [1, 100, 300]), ("leak_files", [1, 50, 60])])
