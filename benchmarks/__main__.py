@@ -1,4 +1,5 @@
 import argparse
+import signal
 import sys
 
 from tabulate import tabulate
@@ -50,6 +51,8 @@ BENCHMARKS = {
 
 
 def main() -> int:
+    # Started in the background, we would ignore Ctrl-C, and so would the programs that we end with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if sys.argv[1:2] == ["chaos"]:
         return soak.main(sys.argv[2:])
     parser = argparse.ArgumentParser(
