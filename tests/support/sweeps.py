@@ -28,7 +28,7 @@ class Trace:
         return name
 
     def gate(self, name="gate"):
-        return f"until [ -e '{self.folder}'/{name} ]; do sleep 0.05; done"
+        return f"until [ -e '{self.folder}'/{name} ]; do sleep 0.1; done"
 
     def noting_pid(self, work):
         return f"echo $$ > '{self.folder}'/pid-$i; {work}"

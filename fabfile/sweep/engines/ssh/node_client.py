@@ -173,7 +173,8 @@ class NodeClient:
     def _supply(self, agent: AgentClient, has_code: bool) -> bool:
         alias, header, supply = self._alias, self._context.header, self._context.code
         log.debug("%s: preparing round %d", alias, header["round"])
-        self._is_supplying = True
+        # A node that has the round already may have a peer, which only settling ends. So it is not cut off.
+        self._is_supplying = not has_code
         try:
             code = supply.restore(agent, alias) if has_code else supply.supply(agent, alias)
             if self._context.feed:
