@@ -1,18 +1,20 @@
 """A balancer's orders on a node's real journal. Only the pool's process is left out."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
 
+from fabfile.agent.peers import daemon
 from fabfile.agent.peers.cell_list import CellList
 from fabfile.agent.peers.node_queue import NodeQueue
 from fabfile.agent.session import Session
 from fabfile.agent.sweep import queue
 from fabfile.agent.sweep.checkpoints import begin_attempt
 from fabfile.agent.sweep.journal import Journal
-from fabfile.common import children
-from fabfile.common.files import write_json
+from fabfile.common import children, processes
+from fabfile.common.files import read_json, write_json
 from fabfile.protocol.peers.daemon import CELLS_A_BLOCK, pack_block
 from fabfile.protocol.sweep.journal import QueuedCell
 from fabfile.scheduling.cells import Needs
@@ -70,3 +72,20 @@ def test_orders_respect_checkpoints_and_dropped_cells(cells, tmp_path, monkeypat
     Path(attempts[0][0], "state").write_text("saved")
     report = order(hold=[0, 1])
     assert (report["queue"]["queued"], report["queue"]["held"], report["pinned"]) == ([0], [1], [0])
+
+
+def test_a_peer_that_announces_itself_during_a_look_is_found_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("FABFLEET_TMP", str(tmp_path))
+    node = {"alias": "a", "workdir": str(tmp_path), "python": "python3", "env": {}, "timeout": 60}
+    session = Session(None, node)
+    queue.attach(session, "run", 1, None, {})
+
+    def read_and_then_announce(path):
+        found = read_json(path)
+        Path(path).parent.mkdir(exist_ok=True)
+        owner, digest = processes.identify(os.getpid()), daemon._digest(session, {})
+        write_json(path, {"owner": owner, "digest": digest, "endpoint": "here"})
+        return found
+
+    monkeypatch.setattr(daemon, "read_json", read_and_then_announce)
+    assert [daemon.find(session, {}) for _ in range(2)] == [None, "here"]

@@ -34,7 +34,7 @@ def _digest(session: Session, settings: LinkSettings) -> str:
 @handles(FindPeer)
 def find(session: Session, settings: LinkSettings) -> Endpoint | None:
     found = read_json(peer_file(_folder(session), PROCESS))
-    is_there = peer_process(_folder(session)) and found["digest"] == _digest(session, settings)
+    is_there = found and peer_process(_folder(session)) and found["digest"] == _digest(session, settings)
     return found["endpoint"] if is_there else None
 
 
