@@ -6,10 +6,13 @@ import json
 import os
 import pwd
 import re
+import signal
 import subprocess
 
 from support.rental import write_program
+from support.sweeps import pools
 from support.tmux import Terminal
+from support.waiting import wait_until
 
 
 def test_status_names_who_uses_a_gpu_and_what_loads_the_node(fleet):
@@ -37,10 +40,21 @@ def test_status_names_who_uses_a_gpu_and_what_loads_the_node(fleet):
 
 def test_a_bad_gpu_is_set_aside_and_rows_name_their_gpus(fleet, trace):
     fleet.add_node("a", slots=4, gpus=[0, 1, 2, 3])
-    work = f"[ $CUDA_VISIBLE_DEVICES != 2 ] || exit 1; {trace.gate()}"
+    failed = f"'{trace.folder}'/failed-$i"
+    work = (
+        f"[ $CUDA_VISIBLE_DEVICES != 2 ] || {{ touch {failed}; exit 1; }}; {trace.gate()}\n"
+        f"[ ! -e {failed} ] || {{ {trace.noting_pid(trace.gate('trials'))}; }}"
+    )
     running = fleet.start("scatter", "--configs", trace.sweep(16, work, gpus=1))
     trace.wait_for("start", 6)
     trace.open()
+    # The three cells that failed pass elsewhere, and the pool hears of all three at once.
+    assert len(trace.alive(3)) == 3
+    (pool,) = pools(fleet)
+    os.kill(pool, signal.SIGSTOP)
+    trace.open("trials")
+    wait_until(lambda: not trace.alive(3))
+    os.kill(pool, signal.SIGCONT)
     assert running.finish().stderr.count("a: GPU 2 is set aside") == 1
     rows = fleet.rows()
     assert {row["status"] for row in rows} == {"ok"} and sum(row["attempts"] for row in rows) >= 16 + 3

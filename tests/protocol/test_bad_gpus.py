@@ -43,6 +43,7 @@ def simulate(tmp_path, monkeypatch):
             records.append(
                 journal.record(cell, "ok" if ok else "failed", {"gpus": given.gpus, "wall_s": wall})
             )
+            journal.judge_gpus(records[-1])
             journal.append([("end", records[-1])])
         journal.close()
         return records

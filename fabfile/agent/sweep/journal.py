@@ -199,11 +199,12 @@ class Journal:
             record["collect"] = settings["collect"]
         if node := self.rounds[queued.round].get("node"):
             record["node"] = node
-        elif "gpus" in record:
-            self._judge_gpus(record)
         return record
 
-    def _judge_gpus(self, record: AttemptRecord) -> None:
+    def judge_gpus(self, record: AttemptRecord) -> None:
+        """Adds a trial or a verdict to the record. Those of earlier attempts must have been appended."""
+        if "gpus" not in record or "node" in record:
+            return
         cell, gpus, trials = record["cell"], record["gpus"], self.gpu_trials
         if record["status"] == "ok" and (faulty := trials.proven_faulty_by(cell, gpus)):
             record["bad_gpus"] = faulty

@@ -16,7 +16,7 @@ from ...common.command import fill_command
 from ...common.files import flush, free_bytes, remove_file, write_json
 from ...protocol.resources import Holding, Resources
 from ...protocol.sweep.function import LINGER, LINGER_SECONDS
-from ...protocol.sweep.journal import Event, FileSettings, QueuedCell
+from ...protocol.sweep.journal import AttemptRecord, Event, FileSettings, QueuedCell
 from ...protocol.sweep.versions import FIRST_POOL_VERSION, POOL_VERSION
 from ...scheduling.allocate import Allocation
 from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
@@ -73,7 +73,7 @@ class Pool:
         self._attempts: dict[int, Attempt] = {}
         self._held: dict[int, Holding] = {}
         self._pipes: dict[int, Attempt] = {}
-        self._unrecorded: list[Event] = []
+        self._unrecorded: list[AttemptRecord] = []
         self._leases: dict[int, _Lease] = {}
         self._freed: list[_Lease] = []
         """Those of the cells that have ended well since the last turn."""
@@ -191,7 +191,8 @@ class Pool:
                     if self._workers and self._begin_batch(queued, lease):
                         del self._unrecorded[0]
                         continue
-                    journal.append([self._unrecorded[0], new_start(queued.cell, lease.allocation.slots[0])])
+                    start = new_start(queued.cell, lease.allocation.slots[0])
+                    journal.append([("end", self._unrecorded[0]), start])
                 except OSError:
                     return False
                 del self._unrecorded[0]
@@ -201,9 +202,8 @@ class Pool:
     def _begin_batch(self, queued: QueuedCell, lease: _Lease) -> bool:
         from .call_batch import begin_batch
 
-        ended = self._unrecorded[0]
-        assert self._workers and ended[0] == "end"
-        if batch := begin_batch(self._journal, self._workers, lease.allocation, ended[1], queued):
+        assert self._workers
+        if batch := begin_batch(self._journal, self._workers, lease.allocation, self._unrecorded[0], queued):
             self._batches[batch.worker.channel] = batch, lease
             self._poller.register(batch.worker.channel, select.POLLIN)
         return bool(batch)
@@ -240,8 +240,11 @@ class Pool:
         ]
         releases: list[Event] = [("release", expired)] if expired else []
         try:
-            append_using_reserve(journal, self._unrecorded + releases)
-            self._unrecorded = []
+            while self._unrecorded:
+                journal.judge_gpus(self._unrecorded[0])
+                append_using_reserve(journal, [("end", self._unrecorded[0])])
+                del self._unrecorded[0]
+            append_using_reserve(journal, releases)
             self._end_batches()
             while not self._stopping and not self._disk_full and self._start_next(others):
                 pass
@@ -390,7 +393,7 @@ class Pool:
         if status == "ok":
             self._freed.append(lease)
         self._disk_full = self._disk_full or details.get("note") == DISK_FULL
-        self._unrecorded.append(("end", self._journal.record(cell, status, details)))
+        self._unrecorded.append(self._journal.record(cell, status, details))
 
 
 def _slurm_gpus() -> list[str]:
