@@ -88,12 +88,12 @@ def test_stop_ends_a_pool_that_was_frozen_while_it_held_the_lock(fleet, trace):
 def test_stop_ends_the_cells_even_if_another_process_keeps_the_lock(fleet, trace):
     fleet.configure(ssh={"connect_timeout": 0.5})
     fleet.add_local("cold", slots=2)
-    fleet.run("scatter", "--detach", "--configs", trace.sweep(4, trace.gate()))
-    trace.wait_for("start", 2)
+    fleet.run("scatter", "--detach", "--configs", trace.sweep(4, trace.noting_pid(trace.gate())))
+    assert trace.alive(2) == {0, 1}
     with lock_of(fleet, "cold").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         stopping = fleet.start("stop")
-        wait_until(lambda: not any("sleep 0.05" in line for line in fleet.processes().values()))
+        wait_until(lambda: not trace.alive(2))
     assert "a process there holds" in stopping.finish(expect=1).text
     fleet.assert_no_processes()
 
