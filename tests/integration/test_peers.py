@@ -3,11 +3,15 @@
 import contextlib
 import json
 import os
+import threading
 
 import pytest
 
+from fabfile import Cluster
 from fabfile.agent.peers.dialer import Dialer
 from fabfile.agent.sweep.journal import Journal
+from fabfile.sweep.code import CodeSupply
+from fabfile.sweep.engines.ssh.node_client import NodeClient
 from support.fleet import REPOSITORY
 from support.peers import allow_peers, isolate, open_ports, peers, wait_until_linked
 from support.sweeps import Trace, journal
@@ -242,3 +246,34 @@ def test_on_the_oldest_python_no_message_runs_anything_outside_the_plan(fleet):
     trace.open("a")
     fleet.assert_no_processes()
     assert trace.starts().keys() == set(range(8))
+
+
+def test_a_node_that_is_still_rejoining_when_the_last_cell_ends_is_left_with_no_peer(inside, monkeypatch):
+    trace = Trace(inside)
+    inside.add_local("a", slots=1)
+    inside.add_local("b", slots=1)
+    allow_peers(inside)
+    inside.run("scatter", "--configs", trace.sweep(2, gates(trace)), "--detach")
+    trace.wait_for("start", 2)
+    trace.open("b")
+    trace.wait_for("end", 1, "b")
+    inside.run("collect")
+    is_ending, restore, finish = threading.Event(), CodeSupply.restore, NodeClient.finish
+
+    def restore_b_late(supply, agent, source):
+        if source == "b":
+            trace.open("a")
+            is_ending.wait()
+        return restore(supply, agent, source)
+
+    def finish_and_tell(client, *, settle):
+        answer = finish(client, settle=settle)
+        if client._alias == "b":
+            is_ending.set()
+        return answer
+
+    monkeypatch.setattr(CodeSupply, "restore", restore_b_late)
+    monkeypatch.setattr(NodeClient, "finish", finish_and_tell)
+    Cluster().open_run().watch()
+    assert not peers(inside)
+    trace.assert_complete(2)
