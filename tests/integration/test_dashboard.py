@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fabfile import Cluster, InputError
-from fabfile.api.monitor import polling
+from fabfile.api.monitor import polling, sweep_view
+from fabfile.sweep.handle import SweepHandle
 from support.dashboard import Client
 from support.sshd import free_port
 from support.waiting import wait_until
@@ -206,3 +207,16 @@ def test_benchmarks_and_workers_have_tables_and_logs(fleet, trace, serve):
     assert '{"k": 2}' in client.get("cell", run="b", cell="design1-repeat0")["log"]
     listed = [(run["run"], run["kind"], run["state"]) for run in client.get("runs")["runs"]]
     assert listed == [("b", "bench", "finished"), ("w", "workers", "finished")]
+
+
+def test_a_cell_that_comes_and_goes_unseen_is_soon_collected(fleet, trace, serve, monkeypatch):
+    monkeypatch.setattr(sweep_view.SweepView, "_running_on", lambda *_: [])
+    monkeypatch.setattr(sweep_view, "_RECOLLECT_SECONDS", 10**6)
+    collections, collect = [], SweepHandle.collect
+    monkeypatch.setattr(SweepHandle, "collect", lambda handle: collections.append(collect(handle)) or {})
+    fleet.add_local("a", slots=1)
+    fleet.run("scatter", "--detach", "--run", "r", "--configs", trace.sweep(1, trace.gate()))
+    client = serve()
+    client.until(lambda _: collections, "run", run="r")
+    trace.open()
+    assert client.until(lambda run: run["state"] == "finished", "run", run="r")["ok"] == 1

@@ -49,7 +49,9 @@ class SweepView(RunView):
         self._seen: dict[int, tuple[str, AttemptView, float]] = {}
         """By cell that has no record yet, the same with when it was last seen."""
         self._collecting: Answer[None] | None = None
-        self._collected: tuple[set[str], float] | None = None
+        self._collected: tuple[int, set[str]] | None = None
+        """The round, and the attempts that were running, at the last collection."""
+        self._changed_at = self._recollect_at = 0.0
         self._fitted: tuple[Timing, float, tuple[int, int, int], float] | None = None
         self._logs: dict[str, tuple[bytes, int]] = {}
         self._stored_metrics = functools.lru_cache(32)(self._read_metrics)
@@ -109,13 +111,15 @@ class SweepView(RunView):
             }
 
     def _collect(self) -> None:
-        """For a detached run, in a thread of the poller's, whenever other attempts run than at the last time."""
-        running = {view["id"] for _, view in self._running}
-        if (
-            self._collected
-            and running == self._collected[0]
-            and (running or time.monotonic() < self._collected[1])
-        ):
+        """For a detached run, in a thread of the poller's, whenever other attempts run than at the last time.
+
+        A short cell can come and go unseen, so an idle run is collected too: soon at first, and then less often.
+        """
+        now, running = time.monotonic(), {view["id"] for _, view in self._running}
+        state = self.table.store.round, running
+        if state != self._collected:
+            self._changed_at = now
+        elif running or now < self._recollect_at:
             return
         if self.is_asking or not self.changing.acquire(blocking=False):
             return
@@ -123,7 +127,8 @@ class SweepView(RunView):
             folder = RunFolder(self.folder.path)
             if folder.id == self.folder.id and not (folder.finished or folder.has_controller):
                 failures = SweepHandle(folder, self._scope.inventory, lambda _: None).collect()
-                self._collected = None if failures else (running, time.monotonic() + _RECOLLECT_SECONDS)
+                self._collected = None if failures else state
+                self._recollect_at = now + min(now - self._changed_at, _RECOLLECT_SECONDS)
         finally:
             self.changing.release()
 
