@@ -10,7 +10,7 @@ from .measure import Entry, Scoreboard
 from .rig import rig
 
 _MEGABITS = 100
-"""One machine does all the nodes' encrypting, hashing and writing. Two cores keep up with about 70 Mbit/s."""
+"""One machine does all the nodes' encrypting, hashing and writing, so a faster uplink would time its cores."""
 
 
 def dataset(board: Scoreboard, count: int = 18, megabytes: int = 1000) -> None:
