@@ -120,7 +120,7 @@ def _race(board: Scoreboard, fleet: Rig, work: Work) -> dict[str, float]:
     if work is SCIPY:  # among the empty calls, which take Dask minutes, its start makes no difference
         entries["Dask, its cluster already up"] = already_up
     try:
-        return board.race(f"{work.count:,} {work.title}, {SLOTS} slots", entries)
+        return board.race(f"{work.count:,} {work.title}, {SLOTS} slots", entries, short=work is SCIPY)
     finally:
         for cluster in clusters:
             cluster.stop()

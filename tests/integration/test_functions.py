@@ -218,7 +218,7 @@ def run(i):
     if i in (1000, 2000):
         os._exit(9)
     if i % 50 == 49:
-        time.sleep(i // 50 % 8 / 100)  # some of these end just as the pool ends their batch
+        time.sleep(i // 50 % 12 / 100)  # some of these end just as the pool ends their batch
     if i == 1500:
         time.sleep(600)
     return "x" * 100_000 if i % 401 == 400 else i

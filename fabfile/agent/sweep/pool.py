@@ -39,7 +39,7 @@ ROOM_TO_START = 2**20
 HOLD_SECONDS = 30
 """How long cells that are being moved wait for a controller that may have died."""
 POOL_DIED = "its pool was killed, or the node restarted"
-_LEASE_SECONDS = 0.05
+_LEASE_SECONDS = 0.1
 """For so long a cell's allocation may pass to the next of its size. Allocating costs more than a short call."""
 
 

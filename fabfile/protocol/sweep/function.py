@@ -16,7 +16,7 @@ LINGER = "linger"
 LINGER_SECONDS = 5
 """A pool with nothing to do keeps its workers for this long after that file, beside its journal, was written."""
 
-BATCH_SECONDS = 0.03
+BATCH_SECONDS = 0.07
 """A worker that was given several calls at once begins none after this time."""
 STOP = -1
 """The message that ends such a batch. The next one is the position of its final call."""
