@@ -16,8 +16,9 @@ from support.tmux import Terminal
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# Started in the background, we would ignore Ctrl-C, and so would every program that a test starts.
+# Started in the background or by nohup, we would ignore these, and so would every program that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")
