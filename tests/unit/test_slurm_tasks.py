@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from fabfile.scheduling.cells import Needs
 from fabfile.sweep.cells import Cell
-from fabfile.sweep.engines import slurm as slurm_engine
-from fabfile.sweep.engines.slurm import pack
+from fabfile.sweep.engines import slurm_arrays
+from fabfile.sweep.engines.slurm_arrays import pack
 
 
 def test_cheap_cells_share_a_task_and_many_respect_the_limit():
@@ -24,8 +24,8 @@ def test_cheap_cells_share_a_task_and_many_respect_the_limit():
 
 def test_polls_of_slurm_slow_from_one_a_second_to_one_a_minute(monkeypatch):
     now = 0
-    monkeypatch.setattr(slurm_engine, "time", SimpleNamespace(monotonic=lambda: now))
-    poll, asked = slurm_engine._Backoff(), []
+    monkeypatch.setattr(slurm_arrays, "time", SimpleNamespace(monotonic=lambda: now))
+    poll, asked = slurm_arrays.Backoff(), []
     for now in range(3600):
         if poll.is_due():
             asked.append(now)
