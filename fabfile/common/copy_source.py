@@ -7,17 +7,20 @@ begins with those very bytes, so two versions of a file are never joined.
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from .copy_frames import TOP, Piece
 from .errors import RefusedError
+from .inputs import new_hash
 from .nfs import is_leftover
 from .trees import Kind, kind_of
 from .wire import CHUNK
+
+if TYPE_CHECKING:
+    from hashlib import _Hash
 
 OWN_PREFIX = ".fabfleet-copy-"
 """Begins the names of a copy's own files, which are not copied."""
@@ -174,7 +177,7 @@ def read_file(
     """
     fd = opener(full)
     try:
-        before, digest, offset = os.fstat(fd), hashlib.sha256() if verify else None, 0
+        before, digest, offset = os.fstat(fd), new_hash() if verify else None, 0
         size, mode = before.st_size, before.st_mode & 0o777
         if not stat.S_ISREG(before.st_mode):
             raise OSError(
@@ -207,8 +210,8 @@ def read_file(
         os.close(fd)
 
 
-def hash_of_start(fd: int, size: int) -> hashlib._Hash:
-    digest = hashlib.sha256()
+def hash_of_start(fd: int, size: int) -> _Hash:
+    digest = new_hash()
     for offset in range(0, size, CHUNK):
         digest.update(os.pread(fd, min(CHUNK, size - offset), offset))
     return digest

@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from .errors import RefusedError
 from .wire import CHUNK, write_all
 
 _TRIES = 5
+_FICLONE = 0x40049409
+_WORTH_CLONING = 2**16
 
 
 def flush(fd: int) -> None:
@@ -61,6 +64,28 @@ def read_json(path: str, default: Any = None) -> Any:
         except OSError as error:  # On NFS, another machine may replace the file while we read it.
             if error.errno != errno.ESTALE or not (tries_left := tries_left - 1):
                 raise
+
+
+def clone_file(source: str, target: str) -> None:
+    """Copies a file with its mode and times, sharing its blocks where possible. `target` must not exist."""
+    import shutil
+
+    if os.path.getsize(source) < _WORTH_CLONING or not _clone(source, target):
+        shutil.copyfile(source, target)
+    shutil.copystat(source, target)
+
+
+def _clone(source: str, target: str) -> bool:
+    if sys.platform == "darwin":
+        import ctypes
+
+        return not ctypes.CDLL(None).clonefile(os.fsencode(source), os.fsencode(target), 0)
+    with open(source, "rb") as original, open(target, "wb") as copy:
+        try:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+        except OSError:
+            return False
+    return True
 
 
 def remove_file(path: str) -> None:

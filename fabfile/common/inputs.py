@@ -38,14 +38,15 @@ def too_large(sizes: dict[str, int]) -> set[str]:
     return large
 
 
-def _sha256(data: bytes = b"") -> _Hash:
-    import hashlib  # Most pools hash nothing, and this takes 4 MB.
+def new_hash(data: bytes = b"") -> _Hash:
+    """Begins a SHA-256. Importing hashlib takes 4 MB, and most agents and pools hash nothing."""
+    import hashlib
 
     return hashlib.sha256(data)
 
 
 def sha256_of(path: str) -> str:
-    total = _sha256()
+    total = new_hash()
     for chunk in read_chunks(path):
         total.update(chunk)
     return total.hexdigest()
@@ -77,7 +78,7 @@ def hashes_of(folder: str, inputs: list[str], cache_path: str) -> Hashes:
         if not own:
             found[entry] = None
         elif len(own) > _MOST_NAMED:
-            found[entry] = _sha256(ascii(own).encode()).hexdigest()
+            found[entry] = new_hash(ascii(own).encode()).hexdigest()
         else:
             found.update(own)
     if fresh:

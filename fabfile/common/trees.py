@@ -11,6 +11,7 @@ import stat
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from .files import flush
@@ -113,8 +114,6 @@ def _widened(patterns: Iterable[tuple[str, ...]]) -> _Patterns:
 def _below(patterns: _Patterns, name: str) -> _Patterns:
     if () in patterns:
         return _EVERYTHING
-    from fnmatch import fnmatchcase
-
     return _widened(
         parts if parts[0] == "**" else parts[1:]
         for parts in patterns
@@ -193,6 +192,13 @@ def plain_size(path: str) -> int | None:
     return info.st_size if stat.S_ISREG(info.st_mode) else None
 
 
+def size_of_files(folder: str) -> int:
+    """The total size of the regular files in a folder."""
+    return (
+        sum(plain_size(f"{folder}/{found.name}") or 0 for found in walk(folder)) if is_folder(folder) else 0
+    )
+
+
 def read_plain(path: str, start: int = 0) -> Iterator[bytes]:
     """A regular file's contents. A link, a folder, or a file that cannot be opened has none."""
     try:
@@ -229,6 +235,12 @@ def expand(folder: str, pattern: str) -> list[str]:
         for each in _folders_from(top):
             found += expand(each, "/".join(rest) if rest else "*")
     return list(dict.fromkeys(found))
+
+
+def fixed_part(output: str) -> str:
+    """The path up to its first glob: `plots` for `plots/*.png`."""
+    parts = itertools.takewhile(lambda part: not any(char in part for char in "*?["), output.split("/"))
+    return "/".join(parts)
 
 
 def leads_back(path: str) -> bool:

@@ -25,6 +25,13 @@ FORMAT = 1
 POOL_VERSION = 3
 """The version of today's pools. One of another version finishes its round, but gets no new one."""
 
+HEARTBEAT = "alive.json"
+HEARTBEAT_SECONDS = 10
+"""A pool touches that file this often, so that other nodes on the same folder can tell that it runs."""
+
+HOLD_SECONDS = 30
+"""How long cells that are being moved wait for a controller that may have died."""
+
 MOST_LOSSES = 3
 """How often a cell may be lost with its pool or its disk before it counts as the cause."""
 
@@ -222,6 +229,8 @@ class AttemptDetails(TypedDict, total=False):
     """Why its function cannot be called here. The node then starts no more cells in that round."""
     files: bool
     """Whether it may have left a log or other files."""
+    out_bytes: int
+    """The size of the files in its `{out}`, which the node checks after a restart."""
     node: str
     """The node that it ran on. The controller fills it in where the node did not."""
     gpus: list[str]

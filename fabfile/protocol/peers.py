@@ -45,17 +45,17 @@ class Endpoint(_CanWake):
     bridge: list[str]
 
 
-class OpenTrialListener(Request[Endpoint], by="peers.dialer"):
+class OpenTrialListener(Request[Endpoint], by="peers.trial"):
     """Accepts links and closes them again, until `CloseTrialListener`."""
 
     settings: LinkSettings
 
 
-class CloseTrialListener(Request[None], by="peers.dialer"):
+class CloseTrialListener(Request[None], by="peers.trial"):
     pass
 
 
-class BeginLinkTrial(Request[None], by="peers.dialer"):
+class BeginLinkTrial(Request[None], by="peers.trial"):
     """Dials the targets in the background. It tries ssh only for those that nothing else reaches."""
 
     settings: LinkSettings
@@ -68,7 +68,7 @@ class TrialResult(TypedDict):
     errors: list[str]
 
 
-class GetLinkTrial(Request["dict[str, TrialResult] | None"], by="peers.dialer"):
+class GetLinkTrial(Request["dict[str, TrialResult] | None"], by="peers.trial"):
     """Returns the trial's result for each target, or None while it goes on."""
 
 

@@ -9,7 +9,6 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import median
 from typing import Any, NamedTuple, Protocol
 
 from .plan import Needs
@@ -130,6 +129,8 @@ class _FileModel:
     """
 
     def __init__(self, rates: list[tuple[TimedCell, float]], walls: list[float], has_formula: bool) -> None:
+        from statistics import median  # It takes a megabyte, and most peers never need it.
+
         self.mean = sum(cell.cost * rate for cell, rate in rates) / sum(cell.cost for cell, _ in rates)
         self.count = len(rates)
         self.shortest = min(_LONGEST_START, *walls)

@@ -3,7 +3,6 @@
 scripts/site-test cuts the power of an emulated machine.
 """
 
-import json
 import os
 
 from support import processes
@@ -17,17 +16,10 @@ def shorten(path, size=0):
     os.utime(path, ns=(written.st_atime_ns, written.st_mtime_ns))
 
 
-def restart(fleet, seconds=None):
-    """Kills the pool, and returns the run's folder on the node. `seconds` sets how long some cells have taken."""
+def restart(fleet):
+    """Kills the pool, and returns the run's folder on the node."""
     processes.kill(killed := pools(fleet))
     wait_until(lambda: not any(map(processes.is_alive, killed)))
-    events = [json.loads(line) for line in journal(fleet, "a").read_text().splitlines()]
-    for kind, record, *_ in events:
-        if kind == "end" and record["cell"] in (seconds or {}):
-            record["wall_s"] = seconds[record["cell"]]
-    journal(fleet, "a").write_text(
-        "".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events)
-    )
     folder = journal(fleet, "a").parent
     for path in folder.glob("*.json*"):
         os.utime(path, (1, 1))
@@ -40,12 +32,10 @@ def test_cells_whose_files_were_damaged_run_again(fleet, trace):
     work = f"sleep 0.05; echo data | tee {{out}}/f > raw/$i; sleep 0.05; [ $i != 4 ] || {trace.gate()}"
     fleet.run("scatter", "--detach", "--configs", trace.sweep(5, work, outputs=["raw"]))
     trace.wait_for("start", 5)
-    folder = restart(fleet, {0: 0.01, 1: 1.0, 2: 1.0, 3: 1.0})
+    folder = restart(fleet)
     for pattern, size in ("attempts/0-*/f", 2), ("attempts/1-*.log", 0), ("code-*/raw/2", 0):
         (path,) = folder.glob(pattern)
         shorten(path, size)
-    (kept,) = folder.glob("attempts/3-*/f")
-    kept.with_name("empty").touch()  # A long cell's files were flushed, so it has left this one empty itself.
     trace.open()
     fleet.run("watch")
     trace.assert_complete(5)
@@ -54,6 +44,19 @@ def test_cells_whose_files_were_damaged_run_again(fleet, trace):
     assert [path.read_text() for path in (*run.glob("cells/*/f"), *run.glob("outputs/raw/*"))] == [
         "data\n"
     ] * 10
+
+
+def test_a_file_that_was_shortened_after_the_last_cell_is_made_again(fleet, trace):
+    fleet.add_nodes(a=1)
+    fleet.run("scatter", "--detach", "--configs", trace.sweep(2, "echo data > {out}/f"))
+    trace.wait_for("end", 2)
+    fleet.assert_no_processes()
+    (path,) = restart(fleet).glob("attempts/1-*/f")
+    shorten(path, 2)
+    fleet.run("watch")
+    trace.assert_complete(2)
+    assert trace.starts() == {0: 1, 1: 2}
+    assert [path.read_text() for path in fleet.root.glob("results/latest/cells/*/f")] == ["data\n"] * 2
 
 
 def test_files_that_a_finished_sweep_has_left_empty_are_no_damage(fleet, trace):

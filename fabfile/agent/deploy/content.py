@@ -8,15 +8,13 @@ workdir's file too. A write to any of these changes the time, and so shows that 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import stat
-import sys
 from collections import Counter
 from typing import TypedDict
 
 from ...common import nfs
-from ...common.files import list_folder, read_json, remove_file, write_json
+from ...common.files import clone_file, list_folder, read_json, remove_file, write_json
 from ...common.inputs import sha256_of
 from ...protocol.deploy import FillLargeFiles, Hashes, HashInputs, ShareLargeFiles, UnshareLargeFiles
 from ...protocol.request import handles
@@ -24,32 +22,6 @@ from ..reservations import Reservations
 from ..session import Session
 from .mirror import lock_workdir, read_manifest
 from .unchanged import signature
-
-_FICLONE = 0x40049409
-_WORTH_CLONING = 2**16
-
-
-def clone_file(source: str, target: str) -> None:
-    """Copies a file with its mode and times, sharing its blocks where possible. `target` must not exist."""
-    import shutil
-
-    if os.path.getsize(source) < _WORTH_CLONING or not _clone(source, target):
-        shutil.copyfile(source, target)
-    shutil.copystat(source, target)
-
-
-def _clone(source: str, target: str) -> bool:
-    if sys.platform == "darwin":
-        import ctypes
-
-        return not ctypes.CDLL(None).clonefile(os.fsencode(source), os.fsencode(target), 0)
-    with open(source, "rb") as original, open(target, "wb") as copy:
-        try:
-            fcntl.ioctl(copy, _FICLONE, original.fileno())
-        except OSError:
-            return False
-    return True
-
 
 _SUFFIX = ".large"
 

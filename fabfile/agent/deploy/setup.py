@@ -13,14 +13,11 @@ from ...common.files import list_folder, read_json, write_json
 from ...common.trees import flush_disk, flush_tree
 from ...common.wire import CHUNK
 from ...protocol.deploy import RunSetup, SetupStarted
+from ...protocol.journal import HEARTBEAT, HEARTBEAT_SECONDS
 from ...protocol.request import handles
 from ..reservations import Reservation, Reservations
 from ..session import Session
 from .mirror import lock_workdir
-
-HEARTBEAT = "alive.json"
-HEARTBEAT_SECONDS = 10
-"""A pool touches that file this often, so that other nodes on the same folder can tell that it runs."""
 
 
 class BuiltEnvironment(TypedDict, total=False):

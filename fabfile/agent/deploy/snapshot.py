@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterable
 
-from ...common.files import list_folder, read_json, refuse_name_clashes, remove_file, remove_tree, write_json
-from ...common.trees import Found, flush_files, flush_tree, plain_size, predates_boot, walk
+from ...common.files import (
+    clone_file,
+    list_folder,
+    read_json,
+    refuse_name_clashes,
+    remove_file,
+    remove_tree,
+    write_json,
+)
+from ...common.trees import (
+    Found,
+    expand,
+    fixed_part,
+    flush_files,
+    flush_tree,
+    plain_size,
+    predates_boot,
+    walk,
+)
 from ...protocol.deploy import (
     CopyAsFound,
     CopySnapshot,
@@ -155,8 +171,6 @@ def complete(folder: str, outputs: list[str], workdir: str | None, synced: set[s
 
 
 def _copy(workdir: str, folder: str, files: dict[str, SyncedFile]) -> None:
-    from .content import clone_file
-
     remove_tree(folder)
     os.makedirs(folder)
     for path in sorted(files):
@@ -181,15 +195,7 @@ def _is_folder_output(output: str) -> bool:
     return not any(char in output for char in "*?[") and "." not in os.path.basename(output)[1:]
 
 
-def fixed_part(output: str) -> str:
-    """The path up to its first glob: `plots` for `plots/*.png`."""
-    parts = itertools.takewhile(lambda part: not any(char in part for char in "*?["), output.split("/"))
-    return "/".join(parts)
-
-
 def _output_paths(folder: str, outputs: Iterable[str]) -> list[str]:
-    from ...common.trees import expand
-
     return [path for output in outputs for path in expand(f"{folder}/", output)]
 
 

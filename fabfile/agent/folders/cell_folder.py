@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from ...common.alarm import Alarm
 from ...common.environment import copy_variables
-from ...common.files import remove_file, remove_tree
+from ...common.files import clone_file, remove_file, remove_tree
 from ...common.trees import is_folder, shown_name, walk
 from ...protocol.function import SHARED_FILES
 from ...protocol.uses import REPORT_VARIABLE
-from ..deploy.content import clone_file
 from .layout import FOLDER, FolderEntries, FolderEntry, Layout, is_private
 from .moving import make_links_relative, move, same_content, share_repeats
 from .watch import Mark, mark_of, names_in

@@ -16,9 +16,8 @@ from typing import Literal, NamedTuple
 
 from ...common.alarm import Alarm
 from ...common.files import free_bytes, read_chunks, read_json
-from ...common.trees import matches
+from ...common.trees import fixed_part, matches
 from ...protocol.deploy import SnapshotRecord
-from ..deploy.snapshot import fixed_part
 from .watch import Budget, Change, Mark, Watch, mark_from, may_be_data, names_in
 
 _MOST_ENTRIES = {False: 5000, True: 1000}

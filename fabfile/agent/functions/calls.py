@@ -52,7 +52,7 @@ class _LateFiles:
         """For each path, where what was there has gone, and the mark of what we put there."""
 
     def put(self, files: Changes) -> None:
-        from ..deploy.content import clone_file
+        from ...common.files import clone_file
 
         for path, entry in files.items():
             place, (kind, *details) = self._root, (entry or "-").split()

@@ -16,13 +16,12 @@ from collections import deque
 from typing import TypedDict
 
 from ...common.copy_source import Listing, list_chosen, make_links_relative
-from ...common.files import list_folder, read_json, remove_file, remove_tree, write_json
+from ...common.files import clone_file, list_folder, read_json, remove_file, remove_tree, write_json
 from ...common.trees import is_folder, walk
 from ...protocol.deploy import SnapshotRecord
 from ...protocol.gang import gang_folder
 from ...protocol.launch import COPY, BeginInCopy, EndInCopy, ListWritten, SetCopyAside, Written
 from ...protocol.request import handles
-from ..deploy.content import clone_file
 from ..deploy.mirror import read_manifest
 from ..deploy.snapshot import finished_copies, strays_of
 from ..folders.layout import FOLDER, Layout

@@ -23,14 +23,14 @@ from ...protocol.journal import AttemptDetails, FileSettings, Status, add_note, 
 from ...protocol.uses import REPORT_VARIABLE, id_of, take_report
 from ..folders.cell_folder import CellFolder, CellFolders, Left
 from . import stacks
-from .background import ExitTime
+from .background import ExitTime, note_size
 from .cell_setup import CellSetup
+from .journal import DISK_FULL
 from .output import Stdout, WarningCount, read_result_file
 
 if TYPE_CHECKING:
     from .halting import MetricWatch
 
-DISK_FULL = "the node's disk is full"
 DISK_FULL_BELOW = 2**16
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -281,6 +281,8 @@ class Attempt:
             return "lost", {**details, "note": DISK_FULL, "files": False}
         if left.must_repeat and status in ("ok", "failed"):
             status = "lost"
+        if self._has_out and not self.is_long:  # A long cell's files are measured as they are flushed.
+            note_size(self._path, details)
         return status, {**details, "files": self._has_out or self._log >= 0}
 
     def _take_files(self, is_ok: bool) -> Left:

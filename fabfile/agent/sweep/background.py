@@ -13,7 +13,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from ...common.trees import flush_files, is_folder, walk
+from ...common.trees import flush_files, is_folder, size_of_files, walk
+from ...protocol.journal import AttemptDetails
 
 _MOST_FLUSHED = 1000
 
@@ -27,17 +28,24 @@ def _start(work: Callable[[], None]) -> bool:
     return True
 
 
+def note_size(out: str, details: AttemptDetails) -> None:
+    """Adds the size of an attempt's `{out}` to its record, so that power_cut.py can tell whether it is whole."""
+    if size := size_of_files(out):
+        details["out_bytes"] = size
+
+
 class Flushes:
     """Writes attempts' files to disk ahead of their records, so that no record names what a power cut has lost."""
 
     def __init__(self) -> None:
         self._done: list[Callable[[], None]] = []
 
-    def start(self, out: str, then: Callable[[], None]) -> None:
-        """Flushes an attempt's `{out}` and log, and wakes the pool, whose next `finish` calls `then`."""
+    def start(self, out: str, details: AttemptDetails, then: Callable[[], None]) -> None:
+        """Measures and flushes an attempt's files, and wakes the pool, whose next `finish` calls `then`."""
 
         def run() -> None:
             try:
+                note_size(out, details)
                 found = walk(out) if is_folder(out) else ()
                 paths = (f"{out}/{each.name}" for each in found if each.kind == "file")
                 flush_files([*itertools.islice(paths, _MOST_FLUSHED), out + ".log"], skip_errors=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ...common import children, nfs
 from ...common.errors import RefusedError
-from ...common.files import remove_file, remove_tree, replace_file, safe_name
+from ...common.files import clone_file, remove_file, remove_tree, replace_file, safe_name
 from ...protocol.calls import (
     SHARED,
     Changes,
@@ -67,8 +67,6 @@ def put_shared(session: Session, folder: str, sizes: dict[str, int]) -> None:
 @handles(MakeLaterCopy)
 def make_later_copy(session: Session, folder: str, first: str, name: str, changes: Changes) -> None:
     import shutil
-
-    from ..deploy.content import clone_file
 
     def link(source: str, target: str) -> None:
         try:

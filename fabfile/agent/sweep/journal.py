@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from ...common.errors import RefusedError
-from ...common.files import append_whole
+from ...common.files import append_whole, remove_file, replace_file
 from ...common.json_lines import (
     encode_each,
     in_batches,
@@ -47,6 +47,11 @@ from ...scheduling.halving import Scores
 from ...scheduling.quarantine import GpuTrials
 
 FILE_NAME = "journal.jsonl"
+DISK_FULL = "the node's disk is full"
+ROOM_TO_START = 2**20
+"""The free bytes without which no pool starts."""
+_RESERVE_FILE = "ballast"
+_RESERVE_BYTES = 2**18
 _MOST_CLAIMED_BATCHES = 16
 """A claim stops at about a megabyte of cells."""
 _CELLS_KEPT = 8
@@ -144,6 +149,18 @@ class Journal:
             self._apply(event)
             self.end += len(line) + 1
 
+    def make_reserve(self) -> None:
+        """Takes some of the disk, which `append_using_reserve` gives back so that the last records can be written."""
+        if not os.path.exists(path := os.path.join(self.folder, _RESERVE_FILE)):
+            replace_file(path, [os.urandom(_RESERVE_BYTES)])
+
+    def append_using_reserve(self, events: Sequence[Event]) -> None:
+        try:
+            self.append(events)
+        except OSError:
+            remove_file(os.path.join(self.folder, _RESERVE_FILE))
+            self.append(events)
+
     def _read_cell(self, offset: int) -> QueuedCell:
         return _cell_in(parse_start(line_at(self.fd, offset).decode())[0])
 
@@ -188,7 +205,7 @@ class Journal:
                 heapq.heappush(heap, taken[cell])
         return cells
 
-    def lose_running(self, why: str) -> None:
+    def lose_running(self, why: str = "its pool was killed, or the node restarted") -> None:
         """Records the attempts of a pool that has died."""
         self.append([("claim", slot, []) for slot in set(self.claimed.values())])
         records = [self.record(cell, "lost", {"note": why}) for cell in self.running]

@@ -8,23 +8,31 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common import children, nfs, processes
 from ...common.files import flush, free_bytes, remove_file, write_json
 from ...protocol.function import LINGER, LINGER_SECONDS
-from ...protocol.journal import POOL_VERSION, AttemptRecord, Event, FileSettings, QueuedCell, Score
+from ...protocol.journal import (
+    HEARTBEAT,
+    HEARTBEAT_SECONDS,
+    HOLD_SECONDS,
+    POOL_VERSION,
+    AttemptRecord,
+    Event,
+    FileSettings,
+    QueuedCell,
+    Score,
+)
 from ...protocol.node import Holding, Resources
 from ...scheduling.allocate import Allocation
-from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
 from ..folders.cell_folder import CellFolders
 from ..reservations import Reservation, ReservationEntry, Reservations
 from .admission import Admission
-from .attempt import DISK_FULL, Attempt, Conclusion
+from .attempt import Attempt, Conclusion
 from .background import Flushes
 from .cell_setup import CellSetup, CellSetups
-from .journal import Journal, attempt_path, new_start
+from .journal import DISK_FULL, ROOM_TO_START, Journal, attempt_path, new_start
 from .memory import MemoryWatch
 from .passed import accept_values
 from .stacks import offer_stacks
@@ -34,13 +42,6 @@ if TYPE_CHECKING:
     from .trouble import JournalWatch
     from .workers import WarmWorkers
 
-RESERVE_FILE = "ballast"
-"""A file that is deleted when the disk is full, so that the last records can still be written."""
-RESERVE_BYTES = 2**18
-ROOM_TO_START = 2**20
-HOLD_SECONDS = 30
-"""How long cells that are being moved wait for a controller that may have died."""
-POOL_DIED = "its pool was killed, or the node restarted"
 _GRANT_SECONDS = 0.1
 """How long a cell's allocation may pass on to cells of its size. Allocating costs more than a short call."""
 _LONGEST_TURN = 5
@@ -53,14 +54,6 @@ class _Grant(NamedTuple):
     allocation: Allocation
     size: Resources
     until: float
-
-
-def append_using_reserve(journal: Journal, events: Sequence[Event]) -> None:
-    try:
-        journal.append(events)
-    except OSError:
-        remove_file(os.path.join(journal.folder, RESERVE_FILE))
-        journal.append(events)
 
 
 class Pool:
@@ -118,7 +111,7 @@ class Pool:
             )
             self._journal.catch_up()
             with contextlib.suppress(OSError):
-                self._journal.lose_running(POOL_DIED)
+                self._journal.lose_running()
         write_json(heartbeat, entry.fields["owner"])
         next_beat = 0.0
         while True:
@@ -247,13 +240,13 @@ class Pool:
         releases: list[Event] = [("release", expired)] if expired else []
         try:
             if self._scores:
-                append_using_reserve(journal, [("scores", at, [score]) for at, score in self._scores])
+                journal.append_using_reserve([("scores", at, [score]) for at, score in self._scores])
                 self._scores.clear()
             while self._unrecorded:
                 journal.judge_gpus(self._unrecorded[0])
-                append_using_reserve(journal, journal.ending(self._unrecorded[0]))
+                journal.append_using_reserve(journal.ending(self._unrecorded[0]))
                 del self._unrecorded[0]
-            append_using_reserve(journal, releases)
+            journal.append_using_reserve(releases)
             self._end_batches()
             until = time.monotonic() + _LONGEST_TURN
             while not self._stopping and not self._disk_full and self._start_next(others):
@@ -416,7 +409,7 @@ class Pool:
         if is_long and details["files"]:
             self._held[cell]["process"] = None  # It keeps its slots until it is recorded.
             out = attempt_path(self._journal.folder, self._held[cell]["attempt"])
-            self._flushes.start(out, lambda: self._record(cell, attempt, (status, details)))
+            self._flushes.start(out, details, lambda: self._record(cell, attempt, (status, details)))
         else:
             self._record(cell, attempt, (status, details))
 

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 from ...common.files import remove_file
 from ...common.json_lines import values_from
-from ...common.trees import is_folder, plain_size, predates_boot
+from ...common.trees import plain_size, predates_boot, size_of_files
 from ...protocol.journal import DONE, AttemptRecord
 from ..deploy.snapshot import find_outputs, finished_copies, is_whole
 from ..reservations import Reservations
-from .attempt import LONG_SECONDS
 from .journal import FILE_NAME, attempt_path
 
 _WRITEBACK_SECONDS = 60
@@ -77,15 +76,14 @@ def _forget_damaged_attempts(fd: int, folder: str) -> None:
                 recent.append(line)
         while recent and _end_of(recent[0].event[1]) < latest - _WRITEBACK_SECONDS:
             recent.popleft()
-    # A cell may leave an empty file on purpose, so those count only if the pool was cut off at its work.
+    # A cell may leave an empty output on purpose, so those count only if the pool was cut off at its work.
     emptied = _remove_empty_outputs(folder, latest - _WRITEBACK_SECONDS) if running else []
     for offset, size, (_, record) in recent:
         out = attempt_path(folder, record["id"])
         began, ended = record["started"] - _CLOCK_SLACK, _end_of(record) + _CLOCK_SLACK
-        was_flushed = record.get("wall_s", 0) >= LONG_SECONDS
         if (
             plain_size(out + ".log") == 0  # a log is made only when there is something to write
-            or (running and not was_flushed and is_folder(out))  # a file there may be whole or cut short
+            or size_of_files(out) < record.get("out_bytes", 0)
             or any(began <= written <= ended for written in emptied)
         ):
             os.pwrite(fd, b" " * size, offset)

@@ -9,8 +9,9 @@ from typing import Any
 
 from ...common import children, processes
 from ...common.errors import RefusedError, StuckError, describe
-from ...common.files import free_bytes, read_tail, replace_file
+from ...common.files import free_bytes, read_tail
 from ...protocol.journal import (
+    HOLD_SECONDS,
     POOL_VERSION,
     Cursor,
     Event,
@@ -46,20 +47,11 @@ from ..reservations import (
     wake,
 )
 from ..session import Session, core_count
-from .attempt import DISK_FULL
 from .checkpoints import remove_finished_copies
 from .delivery import checked_offset, send_attempts, send_outputs
-from .journal import FILE_NAME, Journal
+from .journal import DISK_FULL, FILE_NAME, ROOM_TO_START, Journal
 from .passed import require_values
 from .peer_files import Lease, end_peer, has_had_peer, peer_process
-from .pool import (
-    HOLD_SECONDS,
-    POOL_DIED,
-    RESERVE_BYTES,
-    RESERVE_FILE,
-    ROOM_TO_START,
-    append_using_reserve,
-)
 from .power_cut import repair_after_restart
 
 _MOST_FALSE_STARTS = 5
@@ -103,7 +95,7 @@ class RunQueue:
         self.other_runs = [entry for entry in entries if entry not in self.pools]
         if not self.pools:
             with contextlib.suppress(OSError):
-                self.journal.lose_running(POOL_DIED)
+                self.journal.lose_running()
 
     def require_responsive_pools(self) -> None:
         for pool in self.pools:
@@ -135,8 +127,7 @@ class RunQueue:
             last_lines = read_tail(log, 2000).decode(errors="replace").splitlines()[-1:]
             raise RefusedError(f"its pool ends as soon as it starts: {''.join(last_lines)} (see {log})")
         self.false_starts += 1
-        if not os.path.exists(os.path.join(folder, RESERVE_FILE)):
-            replace_file(os.path.join(folder, RESERVE_FILE), [os.urandom(RESERVE_BYTES)])
+        self.journal.make_reserve()
         mark = processes.new_mark()
         arguments, standby = [folder, self.session.alias, mark], self.session.kept.pop("standby", None)
         pool = standby and standby.run(arguments, log)
@@ -303,7 +294,7 @@ def carry_out(queue: RunQueue, round: int, orders: QueueOrders) -> str | None:
         if scores := list(filter(journal.scores[round].lacks, orders.get("scores", ()))):
             events.insert(0, ("scores", round, scores))
         try:
-            append_using_reserve(journal, events)
+            journal.append_using_reserve(events)
             if journal.has_work and not journal.is_refused and not queue.pools:
                 queue.start_pool()
         except (OSError, RefusedError) as error:

@@ -15,7 +15,7 @@ from ...common.errors import RefusedError
 from ...common.files import list_folder, remove_tree, whole_lines
 from ...common.logs import error_line, last_line, latest_metrics, log_tail
 from ...common.trees import freeable_bytes, plain_size, read_plain, shown_name
-from ...protocol.journal import DONE, AttemptRecord, Cursor, End, Start
+from ...protocol.journal import DONE, HEARTBEAT, HEARTBEAT_SECONDS, AttemptRecord, Cursor, End, Start
 from ...protocol.request import handles
 from ...protocol.sweep import (
     AttemptView,
@@ -31,7 +31,6 @@ from ...protocol.sweep import (
     RunProgress,
 )
 from ..deploy import content
-from ..deploy.setup import HEARTBEAT, HEARTBEAT_SECONDS
 from ..deploy.snapshot import finished_copies, strays_of
 from ..reservations import ReservationEntry, Reservations
 from ..session import Session

@@ -18,7 +18,6 @@ from ..session import Session
 from .checkpoints import run_folder_of
 from .journal import FILE_NAME, Journal
 from .peer_files import end_peer
-from .pool import append_using_reserve
 from .queue import RunQueue, ending_seconds, wait_for_exit
 from .recovery import note_dropped
 
@@ -39,7 +38,7 @@ def cancel_cells(session: Session, path: str, cells: list[int] | None) -> None:
     with queue.reservations.locked():
         queue.refresh()
         here = [*journal.queued, *journal.held, *journal.running] if cells is None else journal.among(cells)
-        append_using_reserve(journal, [("cancel", here)] if here else [])
+        journal.append_using_reserve([("cancel", here)] if here else [])
         for pool in queue.pools if here else ():
             wake(pool)
     deadline = time.monotonic() + ending_seconds(journal)
@@ -65,7 +64,7 @@ def stop(session: Session, folder: str, round: int) -> None:
         with queue.reservations.locked():
             queue.refresh()
             with contextlib.suppress(OSError):
-                append_using_reserve(queue.journal, [("stop", round)])
+                queue.journal.append_using_reserve([("stop", round)])
     except StuckError:  # the stop cannot be recorded, but the cells need not go on
         for mark, pool in queue.reservations.peek(queue.journal.folder).items():
             processes.send([pool["owner"][0]], signal.SIGKILL)

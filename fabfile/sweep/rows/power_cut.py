@@ -14,7 +14,7 @@ from typing import TypedDict
 
 from ...common.files import flush, read_json, remove_file, replace_file, write_json
 from ...common.process_table import boot_id
-from ...common.trees import plain_size, walk
+from ...common.trees import plain_size, size_of_files, walk
 from ...errors import RunBusyError, Say
 from ...protocol.calls import NOT_KEPT
 from ...runs.folder import RunFolder
@@ -125,8 +125,8 @@ def _damaged_attempts(store: Store, mark: _Mark) -> set[str]:
         if record.get("pickled") == NOT_KEPT:  # its file was removed on purpose
             continue
         folder, (size, written) = store.cell_folder(record["cell"]), record["stored"]
-        paths = [folder / found.name for found in walk(str(folder))]
-        if sum(plain_size(str(path)) or 0 for path in paths) < size:
+        if size_of_files(str(folder)) < size:
+            paths = [folder / found.name for found in walk(str(folder))]
             ours_until = (written if folder.exists() else latest) + _CLOCK_SLACK
             if all(_changed_at(path) <= ours_until for path in (folder, *paths)):
                 damaged.add(record["id"])
