@@ -213,11 +213,7 @@ class CellTransfers:
         self.review(cells)
 
     def observe(self, alias: str, copies: Mapping[int, Copy | None]) -> None:
-        """Notes what the node has of these cells."""
-        self._note(alias, copies)
-        self.review(copies)
-
-    def _note(self, alias: str, copies: Mapping[int, Copy | None]) -> None:
+        """Notes what the node has of these cells. `review` them once their owners are settled."""
         own, to_review, holders = self.copies[alias], self.to_review[alias], self._holders
         holders += [()] * (max(copies, default=-1) + 1 - len(holders))
         for cell, copy in copies.items():
@@ -256,7 +252,7 @@ class CellTransfers:
                 (holders := self._holders_of(cell)) and self._could_start(cell, holders)
             ):
                 orders.add.append(cell)
-        self._note(
+        self.observe(
             alias, dict.fromkeys(orders.add + orders.hold + orders.drop + orders.cancel, Copy.CHANGING)
         )
         return orders

@@ -237,6 +237,7 @@ class Scheduler:
                 )
                 stays = self._is_candidate(alias) and self._may_run(cell, alias)
                 self._assign([cell], next(also_running, alias if stays else None))
+        self.transfers.review(copies)
 
     def review(self, now: float) -> Shares | None:
         """Gives up on silent nodes, reruns what a bad node failed, and plans the cells that have no owner."""
