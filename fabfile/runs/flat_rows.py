@@ -11,6 +11,8 @@ from typing import Any
 
 HOLDS = "_holds"
 """A hidden key of a row: one bit for each version of the code that would give this row, with the newest highest."""
+IS_STALE = "_stale"
+"""A hidden key beside `HOLDS`. The column `stale` would not do, since it gives way to a study's own of that name."""
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
 _MAY_NEED_CHANGE = re.compile(f"\0|\n *[{re.escape(''.join(_FORMULA_STARTS))}]")

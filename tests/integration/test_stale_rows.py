@@ -117,6 +117,15 @@ def test_the_buggy_and_the_right_rows_are_never_averaged(study):
     assert "0.74" in changed and "0.939" in changed
 
 
+def test_two_runs_are_told_apart_although_the_study_has_its_own_column_stale(study):
+    study.fleet.write("sim.py", code := SIM.replace('"drawn"', '"stale"'))
+    study.start()
+    study.fleet.write("sim.py", code.replace("0.740", "0.939"))
+    Cluster().scatter("sweep.yaml", "mended", wait=True)
+    found = Cluster().results(["study", "mended"], by="method", field="coverage", stat="mean")
+    assert {row["method"]: row["mean"] for row in found.rows} == {"lasso": 0.939, "ridge": 0.95}
+
+
 def test_a_replaced_row_comes_back_with_its_files_until_it_is_pruned(study):
     run = study.start()
     study.set_lasso("0.939")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...config.value import Section
 from ...errors import InputError
-from ...runs.flat_rows import one_version
+from ...runs.flat_rows import HOLDS, IS_STALE, one_version
 from ..text import plural
 from .data import PARAMS, Data, Row
 from .fields import Fields, Measure, key_of, split_list
@@ -40,7 +40,7 @@ class Table:
 
 def of_one_version(rows: list[Row], by: list[str], notes: list[str]) -> list[Row]:
     """Leaves out the rows that would bring a second version of the code into their group's statistics."""
-    if _TELLS_VERSIONS_APART.intersection(by):
+    if _TELLS_VERSIONS_APART.intersection(by) or not any(HOLDS in row for row in rows):
         return rows
     outdated = [old for group in group_rows(rows, by) if (old := _outdated(group.ok))]
     if not (left_out := {id(row) for old in outdated for row in old}):
@@ -58,8 +58,8 @@ def _outdated(rows: list[Row]) -> list[Row]:
     Versions can be told apart only within a run, so beside an all-fresh run every stale row is.
     """
     by_run = [group.ok for group in group_rows(rows, ["run"])]
-    if len(by_run) > 1 and any(not any(row.get("stale") for row in own) for own in by_run):
-        return [row for row in rows if row.get("stale")]
+    if len(by_run) > 1 and any(not any(row.get(IS_STALE) for row in own) for own in by_run):
+        return [row for row in rows if row.get(IS_STALE)]
     return [row for own in by_run for row in one_version(own)[1]]
 
 
@@ -85,7 +85,8 @@ class Summary:
         groups = group_rows(rows, keys)
         labels = list(map(self._data.label, self._by))
         table = Table(labels.copy(), [], [Column(label, label, is_exact=True) for label in labels])
-        sides = {_same(group.keys): group.keys for group in group_rows(rows, self._across)} or {(): []}
+        across = group_rows(rows, self._across) if self._across else ()
+        sides = {_same(group.keys): group.keys for group in across} or {(): []}
         if len(sides) > _MOST_ACROSS:
             raise InputError(
                 f"--across would make {len(sides):,} columns of each figure. Use --by for that key."
@@ -101,7 +102,7 @@ class Summary:
             )
             line |= {name: make(group) for name, make in makers[_same(side)].items()}
         table.rows, table.caption = list(lines.values()), self._caption()
-        table.plot = self._plot(rows) if keys else None
+        table.plot = self._plot(rows, groups) if keys else None
         return table
 
     def _add_columns(
@@ -162,7 +163,7 @@ class Summary:
             sentences.append("Monte Carlo standard errors are in brackets.")
         return [f"Paired differences from {self._versus.text}.", *sentences] if self._versus else sentences
 
-    def _plot(self, rows: list[Row]) -> PlotData:
+    def _plot(self, rows: list[Row], groups: list[Group]) -> PlotData:
         """What a plot of the table shows. The key of `--across` gives the lines."""
         keys = [*self._by[:1], *self._across, *self._by[1:]]
         stats = [each.stat for each in self._stats if not each.key] + ["sem"] * self._has_sem
@@ -180,7 +181,9 @@ class Summary:
             elif each.stat == stats[0]:
                 series.append(Series(label, key, each.stat, bar))
         labels = list(map(self._data.label, keys))
-        return PlotData(labels, series, group_rows(rows, keys), self._versus.text if self._versus else None)
+        if self._across:  # The table's groups have their keys in another order.
+            groups = group_rows(rows, keys)
+        return PlotData(labels, series, groups, self._versus.text if self._versus else None)
 
 
 def _keys(data: Data, options: Section, flag: str) -> list[str]:

@@ -16,7 +16,7 @@ from ...common.trees import plain_size, read_plain
 from ...inventory.inventory import Inventory
 from ...protocol.journal import DONE, AttemptRecord, RoundFacts
 from ...protocol.sweep import LOG_NAME
-from ...runs.flat_rows import HOLDS, flatten
+from ...runs.flat_rows import HOLDS, IS_STALE, flatten
 from ...runs.folder import RunFolder
 from ...runs.handle import Counts
 from ..definition.cells import Cell
@@ -179,7 +179,7 @@ class Reader:
     def attempt(self, number: int) -> AttemptSummary | None:
         """Where, when and how the cell last ran. None if it has not run, or is queued to run again."""
         records, verdict = self.store.records, self.store.latest_attempt(number)
-        if not verdict or self.state(number) == "queued":
+        if not verdict or (verdict.status not in DONE and self.state(number) == "queued"):
             return None
         for kept in records.kept.get(number, ()):
             if kept.offset == verdict.offset:
@@ -279,7 +279,7 @@ class Reader:
         for number, row in zip(numbers, self.rows(numbers), strict=True):
             flat: dict[str, Any] = {"run": self.store.run.name, **row}
             if number in versions:
-                flat[HOLDS] = versions[number]
+                flat[HOLDS], flat[IS_STALE] = versions[number], row["stale"]
             if self.cells[number].is_replaced:
                 flat["_folder"] = str(self.store.cell_folder(number))
             params, result = flat.pop("params"), flat.pop("result")
