@@ -11,7 +11,7 @@ from typing import Any
 from ...config.value import Value
 from ...errors import InputError, suggest
 from ..text import plural, show_value
-from .data import PARAMS, Data, Row, is_amount, is_missing, sort_key
+from .data import PARAMS, Data, Row, is_amount, sort_key
 from .fields import key_of, name_and_rest
 from .statistics import Numbers, error_of, value_of
 
@@ -48,20 +48,19 @@ class Group:
 
 
 def _is_number(value: Any) -> bool:
-    return is_amount(value) and not is_missing(value)
+    return value == value if type(value) is float else is_amount(value)
 
 
 def _column(rows: list[Row], key: str) -> Numbers:
     return [float(value) if type(value := row[key]) is int else value for row in rows]
 
 
-def group_rows(rows: Iterable[Row], by: Sequence[str]) -> list[Group]:
+def group_rows(rows: Sequence[Row], by: Sequence[str]) -> list[Group]:
     """Groups rows by their values of `by`. Numbers come in rising order, and other values in the order of the sweep."""
     groups: dict[tuple[Any, ...], Group] = {}
-    for row in rows:
-        keys = [row.get(key) for key in by]
-        same = tuple(map(identity, keys))
-        group = groups.get(same) or groups.setdefault(same, Group(keys))
+    columns = [[identity(row.get(key)) for row in rows] for key in by]
+    for row, same in zip(rows, zip(*columns, strict=True) if by else [()] * len(rows), strict=True):
+        group = groups.get(same) or groups.setdefault(same, Group([row.get(key) for key in by]))
         if row["status"] == "ok":
             group.ok.append(row)
         elif row["status"] != "halted":
