@@ -11,8 +11,6 @@ from typing import Any
 
 HOLDS = "_holds"
 """A hidden key of a row: one bit for each version of the code that would give this row, with the newest highest."""
-IS_STALE = "_stale"
-"""A hidden key beside `HOLDS`. The column `stale` would not do, since it gives way to a study's own of that name."""
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n＝＋－＠")
 _MAY_NEED_CHANGE = re.compile(f"\0|\n *[{re.escape(''.join(_FORMULA_STARTS))}]")
@@ -28,6 +26,11 @@ def flatten(value: Any, name: str, into: dict[str, Any]) -> dict[str, Any]:
             name += "'"
         into[name] = value
     return into
+
+
+def own_field(row: dict[str, Any], name: str) -> Any:
+    """One of fabfleet's own fields, such as `round`. It has a hidden key if the study uses that name too."""
+    return row.get(name, row.get(f"_{name}"))
 
 
 def one_version(rows: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

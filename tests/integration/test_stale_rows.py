@@ -74,6 +74,10 @@ class Study:
         found = self.run.results(by="method", field="coverage", stat="mean", **query)
         return [(row["count"], round(row["mean"], 4)) for row in found.rows], " ".join(found.notes)
 
+    def before_and_after(self):
+        rows = self.run.results(by="method", field="coverage", diff=True).rows
+        return [(r["rows"], round(r["coverage_mean_old"], 4), round(r["coverage_mean_new"], 4)) for r in rows]
+
 
 RIDGE = [("ridge0", 0.95), ("ridge1", 0.95)]
 RIDGE_FILES = {"cells/ridge0": 0.95, "cells/ridge1": 0.95}
@@ -115,15 +119,22 @@ def test_the_buggy_and_the_right_rows_are_never_averaged(study):
     assert run.rerun("lasso0").agree
     changed = fleet.run("results", "--diff").stdout
     assert "0.74" in changed and "0.939" in changed
+    assert study.before_and_after() == [(2, 0.74, 0.939), (5, 0.95, 0.95)]
+
+    study.set_lasso("0.5")
+    run.resume(cell="lasso3", wait=True)
+    assert study.before_and_after() == [(1, 0.939, 0.5), (5, 0.95, 0.95)]
 
 
-def test_two_runs_are_told_apart_although_the_study_has_its_own_column_stale(study):
-    study.fleet.write("sim.py", code := SIM.replace('"drawn"', '"stale"'))
+def test_versions_are_told_apart_although_the_study_has_its_own_columns_stale_and_round(study):
+    study.fleet.write("sim.py", code := SIM.replace('"drawn": seed', '"stale": 0, "round": 7'))
     study.start()
     study.fleet.write("sim.py", code.replace("0.740", "0.939"))
     Cluster().scatter("sweep.yaml", "mended", wait=True)
     found = Cluster().results(["study", "mended"], by="method", field="coverage", stat="mean")
     assert {row["method"]: row["mean"] for row in found.rows} == {"lasso": 0.939, "ridge": 0.95}
+    study.run.resume(wait=True)
+    assert "The project's files that differ: sim.py." in study.run.results(diff=True).notes
 
 
 def test_a_replaced_row_comes_back_with_its_files_until_it_is_pruned(study):

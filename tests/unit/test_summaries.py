@@ -13,7 +13,7 @@ from fabfile.reports.results import plot
 from fabfile.reports.results.data import Data
 from fabfile.reports.results.query import answer
 from fabfile.reports.results.statistics import error_of, value_of
-from fabfile.runs.flat_rows import HOLDS, IS_STALE
+from fabfile.runs.flat_rows import HOLDS
 from support.fleet import REPOSITORY
 from support.waiting import need
 
@@ -228,7 +228,7 @@ def test_a_half_redone_group_uses_only_its_new_rows_and_says_so():
     found = ask(rows, by="m")
     assert [each["mean"] for each in found.rows] == [6, 2]
     assert "Only the new rows count in 1 group, which leaves out 1 stale row." in found.notes[0]
-    runs = [row({}, {"x": 1}, run="old", **{HOLDS: 0b10, IS_STALE: True}), row({}, {"x": 5}, run="new")]
+    runs = [row({}, {"x": 1}, run="old", stale=True, **{HOLDS: 0b10}), row({}, {"x": 5}, run="new")]
     assert [each["mean"] for each in ask(runs, stat="mean").rows + ask(runs, by="run").rows] == [5, 1, 5]
 
 

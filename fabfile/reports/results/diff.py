@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ...config.value import Section
 from ...errors import InputError
 from ...protocol.sweep import LOG_NAME
+from ...runs.flat_rows import one_version, own_field
 from ...runs.folder import RunFolder
 from ...sweep.rows.compare import MISSING, Comparison, Mismatch, read_comparison
 from ...sweep.rows.history import read_round
@@ -51,7 +52,7 @@ class Side:
 
     def code_of(self, row: Row) -> dict[str, object]:
         """By path, what identifies each file of the row's round. It is empty if the run has not kept them."""
-        round = row.get("round", self._store.round)
+        round = own_field(row, "round") or self._store.round
         if round not in self._hashes:
             record = read_round(self._store, round)
             code = self._store.code_of(record["header"]) if record else None
@@ -98,7 +99,7 @@ def diff(old: Side, new: Side, options: Section, notes: list[str]) -> Results:
         more = f" and {len(edited) - _MOST_FILES:,} more" * (len(edited) > _MOST_FILES)
         notes.append(printable(f"The project's files that differ: {', '.join(edited[:_MOST_FILES])}{more}."))
     is_grouped = any(flag in options for flag in ("by", "stat", "mcse"))
-    return finish(_by_group(fields, pairs, options) if is_grouped else _by_row(pairs), options, notes)
+    return finish(_by_group(fields, pairs, options, notes) if is_grouped else _by_row(pairs), options, notes)
 
 
 def _matched(data: Data, old: list[Row], new: list[Row]) -> Iterator[tuple[Row | None, Row | None]]:
@@ -122,7 +123,8 @@ def _matched(data: Data, old: list[Row], new: list[Row]) -> Iterator[tuple[Row |
 
 def _edited_files(old: Side, new: Side, pairs: list[_Pair]) -> list[str]:
     edited = set()
-    for pair in {(each.old.get("round"), each.new.get("round")): each for each in pairs}.values():
+    by_rounds = {(own_field(each.old, "round"), own_field(each.new, "round")): each for each in pairs}
+    for pair in by_rounds.values():
         if (was := old.code_of(pair.old)) and (now := new.code_of(pair.new)):
             edited |= {path for path in was.keys() | now.keys() if was.get(path) != now.get(path)}
     return sorted(edited)
@@ -152,7 +154,7 @@ def _by_row(pairs: list[_Pair]) -> Table:
     return Table(names, [dict(zip(names, row, strict=True)) for row in rows], [Column(n, n) for n in names])
 
 
-def _by_group(fields: Fields, pairs: list[_Pair], options: Section) -> Table:
+def _by_group(fields: Fields, pairs: list[_Pair], options: Section, notes: list[str]) -> Table:
     """Each statistic before and after, from the rows that have a value on both sides."""
     data = fields.data
     by = [key_of(data, each, PARAMS) for each in split_list(options, "by")]
@@ -174,7 +176,14 @@ def _by_group(fields: Fields, pairs: list[_Pair], options: Section) -> Table:
         | {"status": "ok", "_changed": bool(pair.changes), PARTNER: pair.old if _are_ok(pair) else None}
         for pair in pairs
     ]
-    for group in group_rows(rows, by):
+    groups = group_rows(rows, by)
+    for group in groups:
+        group.ok = _one_version_a_side(group.ok)
+    if left_out := len(rows) - sum(len(group.ok) for group in groups):
+        notes.append(
+            f"Each figure is of one version of the code, which leaves out {plural(left_out, 'row')}."
+        )
+    for group in groups:
         values: list[Any] = [*group.keys, len(group.ok), sum(row["_changed"] for row in group.ok)]
         for each in measures:
             new, old = group.numbers(each.key)
@@ -182,6 +191,22 @@ def _by_group(fields: Fields, pairs: list[_Pair], options: Section) -> Table:
                 values += [value_of(each.stat, *numbers), error_of(each.stat, *numbers)]
         table.rows.append(dict(zip(table.names, values, strict=True)))
     return table
+
+
+def _one_version_a_side(rows: list[Row]) -> list[Row]:
+    """Those of a group's new rows that may share a statistic, and whose old partners may too."""
+    rows = one_version(rows)[0]
+    olds = [row[PARTNER] for row in rows if row[PARTNER]]
+    if not one_version(olds)[1]:
+        return rows
+    # A cell that was added after an edit is its own partner, and says nothing about the code before that.
+    redone = [old for row in rows if (old := row[PARTNER]) and _origin(old) != _origin(row)]
+    used = set(map(id, one_version(redone or olds)[0]))
+    return [row for row in rows if not row[PARTNER] or id(row[PARTNER]) in used]
+
+
+def _origin(row: Row) -> tuple[str, float]:
+    return row["run"], row["started"]
 
 
 def _are_ok(pair: _Pair) -> bool:

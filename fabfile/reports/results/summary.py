@@ -9,7 +9,7 @@ from typing import Any
 
 from ...config.value import Section
 from ...errors import InputError
-from ...runs.flat_rows import HOLDS, IS_STALE, one_version
+from ...runs.flat_rows import HOLDS, one_version, own_field
 from ..text import plural
 from .data import PARAMS, Data, Row
 from .fields import Fields, Measure, key_of, split_list
@@ -58,8 +58,8 @@ def _outdated(rows: list[Row]) -> list[Row]:
     Versions can be told apart only within a run, so beside an all-fresh run every stale row is.
     """
     by_run = [group.ok for group in group_rows(rows, ["run"])]
-    if len(by_run) > 1 and any(not any(row.get(IS_STALE) for row in own) for own in by_run):
-        return [row for row in rows if row.get(IS_STALE)]
+    if len(by_run) > 1 and any(not any(own_field(row, "stale") for row in own) for own in by_run):
+        return [row for row in rows if own_field(row, "stale")]
     return [row for own in by_run for row in one_version(own)[1]]
 
 

@@ -16,7 +16,7 @@ from ...common.trees import plain_size, read_plain
 from ...inventory.inventory import Inventory
 from ...protocol.journal import DONE, AttemptRecord, RoundFacts
 from ...protocol.sweep import LOG_NAME
-from ...runs.flat_rows import HOLDS, IS_STALE, flatten
+from ...runs.flat_rows import HOLDS, flatten
 from ...runs.folder import RunFolder
 from ...runs.handle import Counts
 from ..definition.cells import Cell
@@ -279,7 +279,7 @@ class Reader:
         for number, row in zip(numbers, self.rows(numbers), strict=True):
             flat: dict[str, Any] = {"run": self.store.run.name, **row}
             if number in versions:
-                flat[HOLDS], flat[IS_STALE] = versions[number], row["stale"]
+                flat[HOLDS] = versions[number]
             if self.cells[number].is_replaced:
                 flat["_folder"] = str(self.store.cell_folder(number))
             params, result = flat.pop("params"), flat.pop("result")
@@ -288,7 +288,7 @@ class Reader:
             # The study's own `seed` or `round` keeps its short name.
             for key in (*PROVENANCE_COLUMNS, "warnings"):
                 if key in params or (isinstance(result, dict) and key in result):
-                    del flat[key]
+                    flat[f"_{key}"] = flat.pop(key)
             yield flatten(result, "result", flatten(params, "params", flat))
 
     def stopped_rows(self) -> Iterator[dict[str, Any]]:
