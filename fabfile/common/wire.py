@@ -43,10 +43,12 @@ class Wire:
         self.send_bytes(b"")
 
     def _put(self, kind: bytes, payload: bytes, flush: bool) -> None:
-        self._outgoing += kind + len(payload).to_bytes(4, "big") + payload
-        if flush or len(self._outgoing) >= CHUNK:
-            data, self._outgoing = bytes(self._outgoing), bytearray()
+        self._outgoing += kind + len(payload).to_bytes(4, "big")
+        if flush or len(self._outgoing) + len(payload) >= CHUNK:
+            data, self._outgoing = b"".join([self._outgoing, payload]), bytearray()
             self._write(data)
+        else:
+            self._outgoing += payload
 
     def has_frame(self) -> bool:
         incoming = self._incoming
@@ -70,7 +72,7 @@ class Wire:
                 raise EOFError
         end = _HEADER + int.from_bytes(self._incoming[1:_HEADER], "big")
         is_message = self._incoming[0] == _MESSAGE[0]
-        payload = bytes(self._incoming[_HEADER:end])
+        payload = bytes(memoryview(self._incoming)[_HEADER:end])
         del self._incoming[:end]
         return json.loads(payload.decode()) if is_message else payload
 
