@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..api.live import (
     FAILURES,
+    OWN,
     PARAMS,
     RESULT,
     RESULTS_NAMES,
@@ -141,7 +142,8 @@ def result_plot(
     notes: list[str] = []
     if len(set(xs)) <= _MOST_NAMES:
         grouping = list(dict.fromkeys(["run", x, *([by] if by else [])]))
-        found = summarise(rows, by=list(map(quoted, grouping)), field=quoted(y), stat=stat, mcse=True)
+        *by_names, field = (quoted(key) if "." in key else OWN + key for key in (*grouping, y))
+        found = summarise(rows, by=by_names, field=field, stat=stat, mcse=True)
         notes = found.notes
         for line in found.rows:
             group = dict(zip([*grouping, "#value", "#error"], line.values(), strict=False))

@@ -7,16 +7,16 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..api.live import RESULTS_NAMES, LiveTable
+from ..api.live import OWN, PARAMS, RESULT, RESULTS_NAMES, LiveTable
 from .charts import quoted
 
 _WORD = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|[\w.]+""")
 _FORMATS = {"csv": "csv", "tex": "latex"}
 _STATES = {
-    "ok": "status == 'ok'",
-    "halted": "status == 'halted'",
-    "failed": "status not in ['ok', 'halted']",
-    "stale": "stale",
+    "ok": "{status} == 'ok'",
+    "halted": "{status} == 'halted'",
+    "failed": "{status} not in ['ok', 'halted']",
+    "stale": "{stale}",
 }
 
 
@@ -33,10 +33,16 @@ def format_of(file: str) -> str | None:
     return _FORMATS.get(file.rpartition(".")[2])
 
 
+def _own(table: LiveTable, name: str) -> str:
+    """How `results` knows one of fabfleet's own fields. Its plain name would mean the study's, if there is one."""
+    return OWN + name if PARAMS + name in table.keys or RESULT + name in table.keys else name
+
+
 def _name(table: LiveTable, key: str) -> str:
     """The key's short name where that means the same to `results`, and otherwise its full name."""
-    short = key.partition(".")[2]
-    is_clear = short and table.label(key) == short and short not in ("run", "status", *RESULTS_NAMES.values())
+    if not (short := key.partition(".")[2]):
+        return _own(table, quoted(key))
+    is_clear = table.label(key) == short and short not in ("run", "status", *RESULTS_NAMES.values())
     return quoted(short if is_clear and short not in RESULTS_NAMES else key)
 
 
@@ -44,14 +50,17 @@ def condition(table: LiveTable, state: str, find: str, where: str) -> str | None
     """One `--where` that chooses the same finished rows as the page's three filters."""
     parts = []
     if state:
-        parts.append(_STATES.get(state, f"status == {state!r}"))
+        names = {name: _own(table, name) for name in ("status", "stale")}
+        parts.append(
+            _STATES[state].format(**names) if state in _STATES else f"{names['status']} == {state!r}"
+        )
     if find:
         # Find ignores letter case and `in` does not, so each spelling that occurs is named.
         found = (re.search(re.escape(find), name, re.IGNORECASE) for name in table.column("name"))
         spellings = sorted({each[0] for each in found if each}) or [find]
-        parts.append(" or ".join(f"{spelling!r} in name" for spelling in spellings))
+        parts.append(" or ".join(f"{spelling!r} in {_own(table, 'name')}" for spelling in spellings))
     if where:
-        own = {key: name for key, name in RESULTS_NAMES.items() if table.resolve(key) == key}
+        own = {key: _own(table, name) for key, name in RESULTS_NAMES.items() if table.resolve(key) == key}
         parts.append(_WORD.sub(lambda word: own.get(word[0], word[0]), where))
     needs_brackets = re.compile(r"\b(or|if)\b").search
     return " and ".join(f"({p})" if len(parts) > 1 and needs_brackets(p) else p for p in parts) or None
@@ -68,7 +77,7 @@ def rows_part(table: LiveTable, where: str | None, sort: str, down: bool) -> Tak
 def summary_question(table: LiveTable, keys: dict[str, Any], stat: str, has_others: bool) -> dict[str, Any]:
     """The plot as a table: x down the side, and a column for each series. `keys` are from `choose_keys`."""
     across = [_name(table, keys["by"])] if keys["by"] not in (None, keys["x"]) else []
-    across += ["run"] * has_others
+    across += [_own(table, "run")] * has_others
     names = {
         "by": _name(table, keys["x"]),
         "across": ",".join(across) or None,

@@ -227,6 +227,25 @@ def test_a_half_redone_group_is_counted_and_plotted_as_results_has_it(fleet, ser
     assert saved.splitlines()[1].startswith(b"1,7")
 
 
+def test_a_study_may_use_the_names_of_our_own_fields(fleet, serve):
+    fleet.add_local("a")
+    command = """echo '{"status": "optimal", "stale": 0, "y": {run}}'"""
+    fleet.write("s.yaml", {"command": command, "grid": {"run": [1, 2], "name": ["x"]}, "name": "c{run}"})
+    for name in ("r", "other"):
+        Cluster().scatter("s.yaml", name=name, wait=True)
+    client, view = serve(), {"run": "r", "others": "other", "x": "params.run", "y": "result.y"}
+    series = client.get("plot", **view)["series"]
+    assert [(each["run"], each["means"]) for each in series] == [
+        (run, [[1, 1], [2, 2]]) for run in ("r", "other")
+    ]
+    header = client.ask("download", **view, file="table.csv").body.splitlines()[0]
+    assert {b"mean_r", b"mean_other"} <= set(header.split(b","))
+    saved = client.ask("download", run="r", state="ok", find="c2", file="rows.csv").body
+    assert [line[:2] for line in saved.splitlines()[1:]] == [b"c2"]
+    found = Cluster().results(["r", "other"], by="row.run", where="not row.stale", field="y")
+    assert [(row["run"], row["mean"]) for row in found.rows] == [("r", 1.5), ("other", 1.5)]
+
+
 def test_stopped_workers_are_counted(fleet, trace, serve):
     fleet.add_local("a", slots=2)
     fleet.run("launch-workers", "--cmd", trace.gate(), "--count", 2, "--run", "w")

@@ -17,6 +17,8 @@ from ..text import plural
 
 Row = dict[str, Any]
 PARAMS, RESULT, WARNINGS = "params.", "result.", "warnings."
+OWN = "row."
+"""Names one of fabfleet's own fields, such as `run` or `status`, where the study uses that name too."""
 
 
 def is_missing(value: Any) -> bool:
@@ -55,9 +57,10 @@ class Data:
 
         The prefix `first` wins a tie.
         """
-        return next(
-            (key for key in (first + name, PARAMS + name, RESULT + name, name) if key in self.columns), None
-        )
+        keys = [first + name, PARAMS + name, RESULT + name, name]
+        if name.startswith(OWN):
+            keys += [f"_{name.removeprefix(OWN)}", name.removeprefix(OWN)]  # see `own_field`
+        return next((key for key in keys if key in self.columns), None)
 
     def key(self, given: Value, first: str = PARAMS) -> str:
         name = given.text().strip()
