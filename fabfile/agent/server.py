@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import os
+import select
 import signal
 import sys
 import time
@@ -140,6 +141,8 @@ def serve(node: NodeSettings) -> None:
         _settle_in(session)
         heartbeat.is_expected = False
         while True:
+            if not (wire.has_frame() or select.select([0], [], [], session.idle_limit)[0]):
+                raise EOFError
             request = wire.receive()
             # Bytes here are the rest of a stream whose operation has failed already.
             if not isinstance(request, bytes):

@@ -12,7 +12,8 @@ from ..common import nfs
 from ..common.environment import LIBRARY_PATH, PROJECT_VARIABLE, combine, expand_home, extends, resolve
 from ..common.files import make_private
 from ..common.wire import Wire
-from ..protocol.node import NodeSettings, Sharing
+from ..protocol.node import EndWhenIdle, NodeSettings, Sharing
+from ..protocol.request import handles
 
 if TYPE_CHECKING:
     from ..protocol.deploy import Activation
@@ -41,6 +42,8 @@ class Session:
             self.env = {**gpu_variables(self.gpus, self.environment), **self.env}
         self.timeout = node["timeout"]
         """After this many seconds without a sign of life, a process counts as frozen."""
+        self.idle_limit: float | None = None
+        """How long to wait for the next request, if not for as long as the login lasts."""
         self.sharing = cast(
             Sharing, {key: each for key, each in node.items() if key in Sharing.__annotations__}
         )
@@ -93,6 +96,11 @@ class Session:
     @property
     def values(self) -> dict[str, str]:
         return {"node": self.alias, "python": self.python}
+
+
+@handles(EndWhenIdle)
+def end_when_idle(session: Session, seconds: float) -> None:
+    session.idle_limit = seconds
 
 
 def memory_size() -> int:

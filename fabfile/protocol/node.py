@@ -222,6 +222,12 @@ class Survival(TypedDict):
     """Whether systemd was told just now to keep the user's service manager running."""
 
 
+class EndWhenIdle(Request[None], by="session"):
+    """From now on the agent exits if no request comes for so long. Otherwise a cut link may keep it for hours."""
+
+    seconds: float
+
+
 class OutliveLogin(Request[Survival], by="health.logout"):
     """Lets all that this agent detaches from now on outlive the login. It may be repeated."""
 

@@ -35,6 +35,7 @@ from ..protocol.launch import (
     copy_pause,
     present_on_all,
 )
+from ..protocol.node import EndWhenIdle
 from ..runs.folder import RunFolder
 from ..transport.agent_client import AgentClient
 from ..transport.sessions import SessionPool
@@ -144,7 +145,10 @@ def pass_on_checkpoint(run: RunFolder, sessions: SessionPool, old: str, new: str
 @contextlib.contextmanager
 def following_checkpoints(run: RunFolder, inventory: Inventory, say: Say) -> Iterator[None]:
     """Fetches the job's checkpoints from time to time while the block runs, over logins of its own."""
-    sessions, over = SessionPool(run.nodes(inventory), inventory.ssh), threading.Event()
+    idle_limit, over = 6 * inventory.ssh.connect_timeout + 5, threading.Event()
+    sessions = SessionPool(
+        run.nodes(inventory), inventory.ssh, lambda agent: agent.call(EndWhenIdle(seconds=idle_limit))
+    )
     began = run.info.get("began", run.info["created"])
     warned: set[str] = set()
 
@@ -167,6 +171,8 @@ def following_checkpoints(run: RunFolder, inventory: Inventory, say: Say) -> Ite
                 fetched = [each for each in sessions.each(fetch).values() if isinstance(each, tuple)]
                 age = (time.time() - began) * all(is_current for is_current, _ in fetched)
                 pause = copy_pause(age, max((seconds for _, seconds in fetched), default=0))
+                if pause > idle_limit / 3:
+                    sessions.close()
 
     thread = start_thread(follow)
     try:

@@ -47,6 +47,8 @@ def test_nothing_is_left_and_another_gang_is_untouched(lan, event, how):
     elif event == "sigkill":
         job.kill()
     else:
+        # The logins that fetch checkpoints are open by then, and idle.
+        wait_until(lambda: len(list(lan.root.glob("results/latest/state/checkpoint-*.lock"))) == 2)
         lan.network.cut("a"), lan.network.cut("b")
         (lan.servers["b"].home / "cut").touch()
         assert re.search("because [ab]: (the connection was lost|it gave no answer)", job.finish(1).stderr)
