@@ -141,8 +141,7 @@ def serve(node: NodeSettings) -> None:
         _settle_in(session)
         heartbeat.is_expected = False
         while True:
-            if not (wire.has_frame() or select.select([0], [], [], session.idle_limit)[0]):
-                raise EOFError
+            _await_request(session)
             request = wire.receive()
             # Bytes here are the rest of a stream whose operation has failed already.
             if not isinstance(request, bytes):
@@ -167,6 +166,19 @@ def serve(node: NodeSettings) -> None:
             sys.stderr.flush()
         finally:
             os._exit(status)
+
+
+def _await_request(session: Session) -> None:
+    """Sends a beat now and then, since TCP gives up on a cut link in a quarter of an hour only if data is under way.
+
+    Otherwise the login of a laptop that has gone to sleep keeps the slots that it has reserved for hours.
+    """
+    while not (
+        session.wire.has_frame() or select.select([0], [], [], session.idle_limit or session.timeout)[0]
+    ):
+        if session.idle_limit:
+            raise EOFError
+        write_all(1, BEAT)
 
 
 def _hello(session: Session) -> Hello:

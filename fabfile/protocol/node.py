@@ -223,7 +223,7 @@ class Survival(TypedDict):
 
 
 class EndWhenIdle(Request[None], by="session"):
-    """From now on the agent exits if no request comes for so long. Otherwise a cut link may keep it for hours."""
+    """From now on the agent exits if no request comes for so long. Otherwise it outlasts a cut link by minutes."""
 
     seconds: float
 

@@ -1,11 +1,13 @@
 """Gangs beside sweeps, each other and other people. A script stands in for nvidia-smi."""
 
+import re
 import sys
 
 import pytest
 
 from support.fleet import REPOSITORY
 from support.gpus import Gpus
+from support.sweeps import Trace
 from support.waiting import wait_until
 
 SHOW = 'echo "[$CUDA_VISIBLE_DEVICES]"'
@@ -77,6 +79,32 @@ def test_two_launches_that_wait_for_the_same_nodes_in_opposite_orders_both_run_a
     fleet.run("stop", "--run", "held")
     for each in waiting:
         assert "warning" not in each.finish().stderr
+
+
+def test_a_waiting_launch_that_is_cut_off_gives_back_what_it_has_reserved(lan):
+    trace = Trace(lan)
+    lan.add_nodes(a=1, b=1)
+    lan.run("scatter", "--detach", "--configs", trace.sweep(2, trace.gate("gate-{node}").replace("'", '"')))
+    trace.wait_for("start", 2)
+    lan.configure(ssh={"connect_timeout": 3})
+    waiting = lan.start("launch", "--cmd", "true")
+    first = wait_until(lambda: re.search("Waiting for (.):", waiting.text))[1]
+    second = "ab".replace(first, "")
+    trace.open(f"gate-{first}")
+    waiting.wait_for_text(f"Waiting for {second}")
+    assert busy(lan) == [1, 1]
+
+    node, links = lan.network.hosts[first], "ss -tH state established"
+    # TCP then gives up in seconds, but as ever only on data that is under way. So wait until there is none.
+    wait_until(lambda: not any(int(line.split()[1]) for line in node.sh(links).splitlines()))
+    lan.network.cut(first)
+    node.sh("echo 3 > /proc/sys/net/ipv4/tcp_retries2")
+    wait_until(lambda: not node.sh(links), "the login to close")
+    lan.network.heal(first)
+    lan.close_masters()
+    wait_until(lambda: sorted(busy(lan)) == [0, 1])
+    waiting.kill()
+    trace.open(f"gate-{second}")
 
 
 def test_nodes_that_name_the_same_gpu_do_not_wait_for_each_other_and_force_passes_a_drain(fleet):
