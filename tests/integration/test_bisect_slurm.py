@@ -21,7 +21,7 @@ def test_a_bystanders_job_on_the_same_nodes_survives_a_hang(lan, start_slurm):
     flags = ["--cmd", "sleep 600", "--trial-timeout-sec", "1", "--scancel-user-on-hang"]
     done = lan.run("bisect", "--json", "-p", "main", "--nodelist", "n1", *flags, expect=1)
     assert [trial["status"] for trial in done.json["trials"]] == ["hang"]
-    assert slurm.active_jobs() == {bystander: "RUNNING"}
+    assert slurm.unfinished_jobs() == {bystander: "RUNNING"}
     assert not (lan.root / "hosts.yaml").exists()
 
 
@@ -169,7 +169,7 @@ def test_every_program_asks_the_cluster_that_the_directives_name(lan, start_slur
     flags = ["--engine", "slurm", "--nodelist", "n1", "--cmd", "sleep 600", "--trial-timeout-sec", "1"]
     lan.configure(slurm={"directives": ["--clusters=far"]})
     done = lan.run("bisect", "--json", *flags, env=env, expect=1)
-    assert [trial["status"] for trial in done.json["trials"]] == ["hang"] and not slurm.active_jobs()
+    assert [trial["status"] for trial in done.json["trials"]] == ["hang"] and not slurm.unfinished_jobs()
     assert set(calls.read_text().splitlines()) == {f"{name} far" for name in programs}
     lan.configure(slurm={"directives": ["-M near,far"]})
     assert "the nodes of one cluster" in lan.run("bisect", *flags, env=env, expect=2).stderr

@@ -67,7 +67,7 @@ def test_jobs_are_followed_and_stopped_on_the_cluster_that_took_them(lan, start_
         assert running() == 2
         assert "still going" in lan.run("clean", "--force", "--run", "latest", env=near, expect=1).stderr
         lan.run("stop", env=near)
-        assert not slurm.active_jobs()
+        assert not slurm.unfinished_jobs()
     trace.open()
     lan.run("resume", "--run", "latest", env=near)
     trace.assert_complete(4)

@@ -149,8 +149,17 @@ class SlurmCluster:
         """States by id, with array tasks as `ID_TASK`."""
         return dict(line.split() for line in self.run("squeue", "-hr", f"-t{states}", "-o%i %T").splitlines())
 
-    def active_jobs(self):
+    def unfinished_jobs(self):
         return self.jobs("pending,configuring,running,suspended,completing")
+
+    def active_jobs(self):
+        """The same, once Slurm has tidied up after the jobs that have ended, which nobody else need wait for."""
+
+        def settled():
+            jobs = self.unfinished_jobs()
+            return "COMPLETING" not in jobs.values() and [jobs]
+
+        return wait_until(settled, "jobs to complete")[0]
 
     def logs(self):
         return "Slurm:\n" + "\n".join(path.read_text()[-1500:] for path in sorted(self.folder.glob("*.out")))
