@@ -204,7 +204,8 @@ def test_stop_and_resume_end_the_peers_and_without_the_key_there_are_none(fleet)
     assert not fleet.processes()
     trace.open()
     fleet.run("resume")
-    assert not fleet.processes() and not list(fleet.tmp.glob("*/peers/*"))
+    assert not peers(fleet) and not list(fleet.tmp.glob("*/peers/*"))
+    fleet.assert_no_processes()  # A pool that has run out of cells may still be on its way out.
     trace.assert_complete(4)
 
 
