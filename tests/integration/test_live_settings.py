@@ -33,7 +33,9 @@ def test_slots_grow_and_shrink_under_a_controller_and_on_watch(fleet, trace):
     assert pools(fleet) == pool
     trace.open("gate-1")
     trace.open("gate-0")
-    assert not any(line.startswith("a:") for line in running.finish().stderr.splitlines())
+    assert "a:" not in running.finish().stderr.replace(
+        " on a: ", ""
+    )  # as a progress line names a cell's node
     trace.assert_complete(8)
     assert trace.most_at_once() == {"a": 4}
     after_the_first_four = [line.split()[0] for line in trace.file.read_text().splitlines()[8:]]

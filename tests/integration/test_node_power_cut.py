@@ -36,6 +36,8 @@ def test_cells_whose_files_were_damaged_run_again(fleet, trace):
     for pattern, size in ("attempts/0-*/f", 2), ("attempts/1-*.log", 0), ("code-*/raw/2", 0):
         (path,) = folder.glob(pattern)
         shorten(path, size)
+    (kept,) = folder.glob("attempts/3-*/f")
+    kept.with_name("empty").touch()  # An empty file is no damage while the folder has its recorded size.
     trace.open()
     fleet.run("watch")
     trace.assert_complete(5)
