@@ -61,9 +61,13 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def agent_copy(tmp_path_factory):
-    """Set `fleet.agent = None` for nodes that must install their own."""
-    folder = tmp_path_factory.mktemp("agent") / agent_digest()
-    zipfile.ZipFile(io.BytesIO(agent_zip())).extractall(folder)
+    """All workers share it, so it is compiled once. Set `fleet.agent = None` for nodes that must install their own."""
+    draft, base = tmp_path_factory.mktemp("agent"), tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / agent_digest()
+    zipfile.ZipFile(io.BytesIO(agent_zip())).extractall(draft)
+    draft.chmod(0o755)
+    with contextlib.suppress(OSError):  # another worker came first
+        draft.rename(folder)
     return folder
 
 

@@ -166,7 +166,7 @@ def test_futures_behave_as_the_standard_library_says(inside, tmp_path):
     assert running.result(0) == 20
     assert set(starts(tmp_path)) - {3} == {0, 2, 20}
     assert pool.run.status().queued == 0
-    assert not inside.processes().keys() - {os.getpid()}
+    inside.assert_all_has_ended()
 
 
 def test_status_logs_and_stop_see_it_and_a_lost_nodes_calls_move(inside, tmp_path):

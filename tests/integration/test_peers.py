@@ -26,7 +26,7 @@ def trace(lan):
 
 def gates(trace):
     """A cell waits for a file that is named after its node."""
-    return f"until [ -e '{trace.folder}'/{{node}} ]; do sleep 0.05; done"
+    return trace.gate("{node}")
 
 
 def queued_on(fleet, alias):
@@ -128,7 +128,7 @@ def test_the_others_make_up_for_the_balancers_node_and_for_the_results_stranded_
     # Cut off, it takes the others for lost. Once the table is whole, collect ends that.
     lan.network.heal("a")
     lan.run("collect")
-    assert not lan.processes()
+    lan.assert_all_has_ended()
     trace.assert_complete(30)
 
 
@@ -204,8 +204,8 @@ def test_stop_and_resume_end_the_peers_and_without_the_key_there_are_none(fleet)
     assert not fleet.processes()
     trace.open()
     fleet.run("resume")
-    assert not peers(fleet) and not list(fleet.tmp.glob("*/peers/*"))
-    fleet.assert_no_processes()  # A pool that has run out of cells may still be on its way out.
+    fleet.assert_all_has_ended()
+    assert not list(fleet.tmp.glob("*/peers/*"))
     trace.assert_complete(4)
 
 

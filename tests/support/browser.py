@@ -8,8 +8,9 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 
 
 def launch_chromium(playwright):
+    program = need("chromium-headless-shell")
     # Without a GPU it would emulate one, which is slower than drawing directly.
-    return playwright.chromium.launch(executable_path=need("chromium"), args=[*_QUIET, "--disable-gpu"])
+    return playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu"])
 
 
 @pytest.fixture(scope="module")

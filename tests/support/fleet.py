@@ -299,6 +299,12 @@ class Fleet:
     def assert_no_processes(self, timeout=30):
         wait_until(lambda: not self.processes(), lambda: f"these to end: {self.processes()}", timeout)
 
+    def assert_all_has_ended(self):
+        """Only a pool is waited for. It gives up its reservation just before it exits, so no task can wait for that."""
+        left = {pid: line for pid, line in self.processes().items() if pid != os.getpid()}
+        assert not [line for line in left.values() if line and ".pool import" not in line]
+        wait_until(lambda: not any(map(processes.is_alive, left)), f"these to end: {left}")
+
     def close_masters(self):
         for path in self.tmp.glob("fabfleet-*/*"):
             if path.is_socket():

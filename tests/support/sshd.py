@@ -57,7 +57,8 @@ class Sshd:
             os.makedirs("/run/sshd", exist_ok=True)
         log = self.folder / "sshd.log"
         log.write_text("")
-        command = [*self.prefix, need("sshd"), "-D", "-f", self.folder / "sshd_config", "-E", log]
+        # With -r, it does not load itself again for each connection.
+        command = [*self.prefix, need("sshd"), "-D", "-r", "-f", self.folder / "sshd_config", "-E", log]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
         wait_until(lambda: "Server listening" in log.read_text() or self._process.poll() is not None, "sshd")
         assert self._process.poll() is None, log.read_text()

@@ -37,7 +37,7 @@ class Trace:
         return self.sweep(cells, f"if [ {{node}} = slow ]; then {slow}; else {begun}; sleep 0.1; fi", cost=1)
 
     def gate(self, name="gate"):
-        return f"until [ -e '{self.folder}'/{name} ]; do sleep 0.1; done"
+        return f"until [ -e '{self.folder}'/{name} ]; do sleep 0.2; done"
 
     def noting_pid(self, work):
         return f"echo $$ > '{self.folder}'/pid-$i; {work}"

@@ -8,7 +8,7 @@ import random
 import numpy
 import pandas
 import pytest
-import scipy.stats
+import scipy
 
 from fabfile.api.options import Options
 from fabfile.errors import InputError

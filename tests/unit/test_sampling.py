@@ -9,10 +9,9 @@ import statistics
 from collections import Counter
 
 import pytest
+import scipy
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
-from scipy.stats import qmc
 
 from fabfile.config.value import Value
 from fabfile.errors import InputError
@@ -67,12 +66,20 @@ def test_the_draws_never_change(method):
 @both_methods
 def test_the_distributions_are_those_of_scipy(method):
     drawn = draws(5000, method=method)
-    assert stats.kstest([each["lr"] for each in drawn], stats.loguniform(1e-5, 0.1).cdf).pvalue > 0.01
-    assert stats.kstest([each["drop"] for each in drawn], stats.uniform(-0.25, 0.75).cdf).pvalue > 0.01
+    assert (
+        scipy.stats.kstest([each["lr"] for each in drawn], scipy.stats.loguniform(1e-5, 0.1).cdf).pvalue
+        > 0.01
+    )
+    assert (
+        scipy.stats.kstest([each["drop"] for each in drawn], scipy.stats.uniform(-0.25, 0.75).cdf).pvalue
+        > 0.01
+    )
     pairs = Counter((each["layers"], str(each["opt"])) for each in drawn)
     assert {layers for layers, _ in pairs} == set(range(-2, 9)) and len(pairs) == 33
-    assert stats.chisquare(list(pairs.values())).pvalue > 0.01
-    assert stats.spearmanr([each["lr"] for each in drawn], [each["drop"] for each in drawn]).pvalue > 0.01
+    assert scipy.stats.chisquare(list(pairs.values())).pvalue > 0.01
+    assert (
+        scipy.stats.spearmanr([each["lr"] for each in drawn], [each["drop"] for each in drawn]).pvalue > 0.01
+    )
 
 
 @pytest.mark.parametrize(("dimensions", "count"), [(2, 50), (5, 200), (12, 300)])
@@ -80,14 +87,16 @@ def test_halton_is_as_even_as_scipys_and_more_even_than_random(dimensions, count
     cube = {f"x{at}": {"uniform": [0, 1]} for at in range(dimensions)}
 
     def typical(points):
-        return statistics.median(qmc.discrepancy(points(seed)) for seed in range(9))
+        return statistics.median(scipy.stats.qmc.discrepancy(points(seed)) for seed in range(9))
 
     def ours(method):
         return typical(
             lambda seed: [[*each.values()] for each in draws(count, cube, method=method, seed=seed)]
         )
 
-    assert ours("halton") < 1.25 * typical(lambda seed: qmc.Halton(dimensions, seed=seed).random(count))
+    assert ours("halton") < 1.25 * typical(
+        lambda seed: scipy.stats.qmc.Halton(dimensions, seed=seed).random(count)
+    )
     assert ours("halton") < ours("random") / 2
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import numpy
 import pytest
-import scipy.stats
+import scipy
 
 from fabfile.api.options import Options
 from fabfile.errors import InputError
