@@ -133,17 +133,13 @@ class OwnFolders:
         self._open = [folder for folder in self._open if not make_private(folder)]
 
 
-def close_workdir(workdir: str, written: Mapping[str, bool], *, by_older_release: bool) -> None:
-    """Makes the workdir private, if fabfleet made it. `written` says for each synced path whether sync wrote it.
-
-    Older releases did not record who made it, so it counts as fabfleet's if it holds nothing else.
-    """
+def close_workdir(workdir: str, is_ours: bool) -> None:
+    """Makes the workdir private if fabfleet made it, which goes without saying in the default place."""
     real, home = os.path.realpath(workdir), os.path.realpath(os.path.expanduser("~"))
     if os.path.join(home, "").startswith(os.path.join(real, "")):
         return
-    others = [name for name in os.listdir(real) if not written.get(name)]
     is_default = os.path.dirname(os.path.normpath(workdir)) == os.path.expanduser("~/fabfleet")
-    if is_default or (by_older_release and written and set(others) <= {".fabfleet", "__pycache__"}):
+    if is_default or is_ours:
         make_private(real)
 
 

@@ -296,7 +296,7 @@ class SnapshotRecord(TypedDict):
     files: dict[str, int]
     """Modification times by path."""
     sizes: list[int]
-    """Those files' sizes, in the same order. Older releases did not store them."""
+    """Those files' sizes, in the same order."""
 
 
 class HasSnapshot(Request[bool], by="deploy.snapshot"):

@@ -303,10 +303,6 @@ Stop = tuple[Literal["stop"], int]
 Scored = tuple[Literal["scores"], int, list[Score]]
 """A round, and scores of its cells on any node."""
 
-LegacyDrop = tuple[Literal["drop"], list[int], int]
-Since = tuple[Literal["since"], int, Union[Round, Add]]
-"""Events of older releases. A `LegacyDrop` is ignored, and a `Since` counts as the event in it."""
-
 Event = Union[
     Format,
     Round,
@@ -323,8 +319,6 @@ Event = Union[
     End,
     Stop,
     Scored,
-    LegacyDrop,
-    Since,
 ]
 
 

@@ -1,4 +1,4 @@
-"""All that the controller knows about what older releases stored.
+"""All that the controller knows about what older releases stored. agent/migrate.py is the nodes' half.
 
 A stored file is brought up to date in memory as it is read, so a folder that is read-only opens too. The file itself
 changes only when a task would have written it anyway.

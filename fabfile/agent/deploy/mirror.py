@@ -22,6 +22,7 @@ from ...protocol.deploy import (
     UnpackFiles,
 )
 from ...protocol.request import handles
+from .. import migrate
 from ..session import Session, close_synced, close_workdir
 from .unchanged import MANIFEST, is_intact, signature, summary
 
@@ -39,7 +40,7 @@ class Manifest(TypedDict):
     """The project's digest at the last sync, or None while one is under way."""
     files: dict[str, SyncedFile]
     mode: int | None
-    """The workdir's mode when its files were made private. Older releases did not do that."""
+    """The workdir's mode when its files were made private. None if they never were."""
 
 
 class OpenSync(TypedDict):
@@ -58,8 +59,8 @@ def lock_workdir(session: Session) -> contextlib.AbstractContextManager[None]:
 
 
 def read_manifest(session: Session) -> Manifest:
-    manifest: Manifest = read_json(_manifest_path(session), {"format": FORMAT, "digest": None, "files": {}})
-    manifest.setdefault("mode", None)
+    stored = read_json(_manifest_path(session), {"format": FORMAT, "digest": None, "files": {}})
+    manifest: Manifest = migrate.upgrade_manifest(stored)
     if manifest["format"] > FORMAT:
         raise RefusedError(f"{session.workdir} was synced by a newer fabfleet. Upgrade this one.")
     return manifest
@@ -99,7 +100,9 @@ def begin(session: Session, digest: str, source: list[int], hosts_files: dict[st
         nfs.refresh_each(sorted(path for path, (source, _, _) in known.items() if source[0] == "d"))
         mode = os.stat(session.workdir).st_mode
         if mode & 0o077 and not is_source:
-            close_workdir(session.workdir, _written(known), by_older_release=manifest["mode"] is None)
+            close_workdir(
+                session.workdir, migrate.made_workdir(session.workdir, manifest["mode"], _written(known))
+            )
         if (manifest["digest"], manifest["mode"]) == (digest, mode) and is_intact(known):
             return True
         _open_syncs[session] = {"lock": lock.pop_all(), "files": known, "is_source": is_source}

@@ -38,6 +38,7 @@ from ...protocol.deploy import (
 )
 from ...protocol.function import SHARED_FILES
 from ...protocol.request import handles
+from ..migrate import upgrade_snapshot_record
 from ..session import Session
 from .mirror import SyncedFile, lock_workdir, read_manifest
 from .unchanged import signature
@@ -59,7 +60,7 @@ def is_whole(folder: str) -> bool:
     now = _stats_in(folder)
     return not any(
         (info := now.get(path)) and info.st_mtime_ns == time and info.st_size < size
-        for (path, time), size in zip(record["files"].items(), record.get("sizes", ()))
+        for (path, time), size in zip(record["files"].items(), record["sizes"])
     )
 
 
@@ -254,7 +255,7 @@ def finished_copies(run_folder: str) -> list[str]:
 
 
 def _read_record(folder: str) -> SnapshotRecord:
-    record: SnapshotRecord = read_json(folder + ".json")
+    record: SnapshotRecord = upgrade_snapshot_record(read_json(folder + ".json"))
     return record
 
 

@@ -25,6 +25,7 @@ from ...protocol.request import handles
 from ..deploy.mirror import read_manifest
 from ..deploy.snapshot import finished_copies, strays_of
 from ..folders.layout import FOLDER, Layout
+from ..migrate import places_of_copies
 from ..session import Session
 
 _RECORD, _LARGE, _BEGUN, _REACHED = ".json", ".large", ".begun", ".reached"
@@ -59,8 +60,8 @@ def _copy(session: Session, run: str) -> str:
 
 
 def _copies(session: Session, run: str) -> list[str]:
-    """The job's copies of the code, newest first. Those of an older release lie in the gang's folder itself."""
-    places = os.path.dirname(_copy(session, run)), gang_folder(session.workdir, run, session.alias)
+    """The job's copies of the code, newest first."""
+    places = places_of_copies(os.path.dirname(_copy(session, run)))
     found = filter(os.path.isdir, (copy for place in places for copy in finished_copies(place)))
     return sorted(found, key=lambda copy: -os.stat(copy + _RECORD).st_mtime_ns)
 

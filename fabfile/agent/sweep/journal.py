@@ -45,6 +45,7 @@ from ...protocol.journal import (
 from ...protocol.node import Resources
 from ...scheduling.halving import Scores
 from ...scheduling.quarantine import GpuTrials
+from ..migrate import upgrade_event
 
 FILE_NAME = "journal.jsonl"
 DISK_FULL = "the node's disk is full"
@@ -134,7 +135,7 @@ class Journal:
     def catch_up(self) -> None:
         for event, line in values_from(self.fd, self.end):
             if event and isinstance(event, list):
-                self._apply(cast(Event, event))
+                self._apply(cast(Event, upgrade_event(event)))
             self.end += len(line) + 1
 
     def append(self, events: Sequence[Event]) -> None:
@@ -304,10 +305,9 @@ class Journal:
             for offset in [self.held.pop(cell)[0] for cell in cells if cell in self.held]:
                 self._queue(self.cell_at(offset), offset)
         elif event[0] == "drop":
-            if len(event) == 2:
-                cells = event[1]
-                for cell in cells:
-                    self._forget(cell)
+            cells = event[1]
+            for cell in cells:
+                self._forget(cell)
         elif event[0] == "cancel":
             cells = event[1]
             self._cancel(cells)
@@ -325,8 +325,6 @@ class Journal:
             self.scores[event[1]].add(event[2])
         elif event[0] == "expect":
             self.expected = event[1], event[2]
-        elif event[0] == "since":
-            self._apply(event[2])
         elif event[0] == "format" and event[1] > FORMAT:
             raise RefusedError("this run's journal was written by a newer fabfleet. Upgrade this one.")
         if self.touched is not None:
@@ -405,7 +403,7 @@ class Journal:
 
 
 def _cell_in(event: list[Any]) -> QueuedCell:
-    event = event[2] if event[0] == "since" else event
+    event = upgrade_event(event)
     return read_queued_cell(event[1] if event[0] == "renew" else event[1:])
 
 

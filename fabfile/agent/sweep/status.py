@@ -32,6 +32,7 @@ from ...protocol.sweep import (
 )
 from ..deploy import content
 from ..deploy.snapshot import finished_copies, strays_of
+from ..migrate import upgrade_event
 from ..reservations import ReservationEntry, Reservations
 from ..session import Session
 from .checkpoints import checkpoint_path, run_folder_of
@@ -71,13 +72,10 @@ class _OpenAttempts:
                     self._starts[line[9:].partition(b",")[0]] = line
                 elif ended := _ENDED_CELL.match(line):
                     self._starts.pop(ended[1], None)
-                elif line.startswith(b'["round",') or (
-                    line.startswith(b'["since",') and b'["round",' in line[:24]
-                ):
+                elif b'["round",' in line[:24]:
                     self._round = line
         with contextlib.suppress(ValueError):
-            event = json.loads(self._round)
-            settings = (event[2] if event[0] == "since" else event)[1]
+            settings = upgrade_event(json.loads(self._round))[1]
             alias, self._values = settings.get("node", alias), settings.get("values", {})
         views = []
         for line in self._starts.values():
