@@ -34,6 +34,7 @@ def pytest_configure(config):
     # session, the workers and their children would together get no more time than one such program.
     if hasattr(config, "workerinput"):
         os.setsid()
+        processes.take_longer_turns()
 
 
 def pytest_keyboard_interrupt():

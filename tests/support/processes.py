@@ -1,8 +1,10 @@
-"""Finds the processes of one test, by a variable that everything it starts inherits."""
+"""The processes of one test, which are found by a variable that everything it starts inherits."""
 
 import contextlib
+import ctypes
 import os
 import signal
+import struct
 
 VARIABLE = "FABFLEET_TEST"
 
@@ -57,6 +59,17 @@ def descendants(pid):
     for ancestor in found:
         found += [child for child, parent in parents.items() if parent == ancestor]
     return found[1:]
+
+
+def take_longer_turns():
+    """Lets this process and its children keep a processor for 20 ms at a time. Linux heeds that from version 6.12.
+
+    With the usual 1.4 ms, a dozen Pythons that start at once lose a tenth of their time refilling the caches.
+    """
+    system = os.uname()
+    if system.sysname == "Linux" and (sched_setattr := {"x86_64": 314, "aarch64": 274}.get(system.machine)):
+        attributes = struct.pack("=IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, 20_000_000, 0, 0)
+        ctypes.CDLL(None).syscall(sched_setattr, 0, attributes, 0)
 
 
 def kill(pids):
