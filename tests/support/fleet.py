@@ -122,6 +122,9 @@ class Fleet:
             f'UserKnownHostsFile "{self.known_hosts}"\nGlobalKnownHostsFile /dev/null\nUpdateHostKeys no\n'
             + ("KexAlgorithms curve25519-sha256\n" if quick_logins else "")
         )
+        self._sshd_flags = (
+            ["-r"] if quick_logins else []
+        )  # it then does not load itself again for each connection
         self.network = Network() if namespaces else None
         self.servers = {}
         self._mounts = []
@@ -175,13 +178,15 @@ class Fleet:
         folder = self.folder / "servers" / alias
         if self.network:
             host = self.network.add(alias, interface)
-            server = Sshd(alias, folder, home, self.network.addresses[alias], 22, host.prefix)
+            server = Sshd(
+                alias, folder, home, self.network.addresses[alias], 22, host.prefix, self._sshd_flags
+            )
             self._isolate(host, server)
         else:
             # An address of its own, so that tests in parallel cannot take each other's ports.
             number = zlib.crc32(f"{self.token}{alias}".encode())
             address = address or f"127.{1 + number % 250}.{number // 250 % 250}.{2 + number // 62500 % 250}"
-            server = Sshd(alias, folder, home, address, free_port(address))
+            server = Sshd(alias, folder, home, address, free_port(address), flags=self._sshd_flags)
         if ordinary and self.agent:  # That user could not follow a link to it.
             shutil.copytree(self.agent, home / ".fabfleet/agent" / self.agent.name, ignore=_HALF_WRITTEN)
         if os.geteuid() == 0 and ordinary:

@@ -28,9 +28,10 @@ def free_port(address="127.0.0.1"):
 
 
 class Sshd:
-    def __init__(self, name, folder, home, address, port, prefix=()):
+    def __init__(self, name, folder, home, address, port, prefix=(), flags=()):
         self.name, self.folder, self.home = name, folder, home
         self.address, self.port, self.prefix = address, port, list(prefix)
+        self._flags = flags
         folder.mkdir(parents=True)
         home.mkdir(parents=True, exist_ok=True)
         self.host_key = make_key(folder / "host_key")
@@ -57,8 +58,16 @@ class Sshd:
             os.makedirs("/run/sshd", exist_ok=True)
         log = self.folder / "sshd.log"
         log.write_text("")
-        # With -r, it does not load itself again for each connection.
-        command = [*self.prefix, need("sshd"), "-D", "-r", "-f", self.folder / "sshd_config", "-E", log]
+        command = [
+            *self.prefix,
+            need("sshd"),
+            "-D",
+            *self._flags,
+            "-f",
+            self.folder / "sshd_config",
+            "-E",
+            log,
+        ]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
         wait_until(lambda: "Server listening" in log.read_text() or self._process.poll() is not None, "sshd")
         assert self._process.poll() is None, log.read_text()
