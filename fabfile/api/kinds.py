@@ -108,7 +108,7 @@ class RunKind:
         return self.rows(scope, run)
 
     def flat_rows(self, scope: Scope, run: RunFolder, notes: list[str]) -> Iterable[Row]:
-        """Rows for a `Data`. What they leave out is added to `notes`."""
+        """Rows with `run`, `name`, `status`, `params.NAME` and `result.NAME`. `notes` are told what is left out."""
         raise NotImplementedError
 
     def fetch_rows(self, scope: Scope, run: RunFolder) -> dict[str, str]:
