@@ -18,8 +18,8 @@ from fabfile.protocol.journal import round_on_node
 
 @pytest.fixture
 def run_pool(tmp_path):
-    def run(*events, **keys):
-        """Runs a pool on cell 0 until it exits. Returns the attempts' records."""
+    def run(*events, patch="", **keys):
+        """Runs a pool on cell 0 until it exits, after the code `patch`. Returns the attempts' records."""
         (tmp_path / "attempts").mkdir()
         file = {"command": {"argv": [["true"]]}, "env": {}, "names": [], "needs_out": False, "cwd": ""}
         file |= {"timeout": None, "retries": 0, "has_cost": False, **keys}
@@ -29,6 +29,8 @@ def run_pool(tmp_path):
         journal.append([("round", settings), ("add", 0, 1, 1.0, 1, 0, 0, {}), *events])
         journal.close()
         pool = program("sweep.pool", str(tmp_path), "a", f"FABFLEET_MARK_{os.urandom(8).hex()}")
+        code = pool.index("-c") + 1
+        pool[code] = f"{pool[code].removesuffix('main()')}\n{patch}\nmain()"
         subprocess.run(pool, env=os.environ | {"FABFLEET_TMP": str(tmp_path)}, check=True, timeout=20)
         events = map(json.loads, (tmp_path / "journal.jsonl").read_text().splitlines())
         return [event[1] for event in events if event[0] == "end"]
@@ -56,6 +58,32 @@ def test_no_cell_starts_while_an_agent_readies_a_later_round(run_pool, tmp_path)
     with subprocess.Popen(["sh", "-c", until_released], cwd=tmp_path) as agent:
         (record,) = run_pool(("hold", [0], 0), ("expect", 2, processes.identify(agent.pid)))
     assert record["status"] == "ok" and '"start"' not in (tmp_path / "seen").read_text()
+
+
+NOTE_LOCK_AT_EACH_SPAWN = """
+import glob, os
+from fabfile.agent.sweep import pool
+from fabfile.common import children, locks
+
+def spawn(*args, real=children.spawn, **keys):
+    place = os.environ["FABFLEET_TMP"]
+    with open(*glob.glob(f"{place}/*/machine-*.lock")) as lock, open(f"{place}/seen", "a") as seen:
+        print("free" if locks.flock(lock.fileno()) else "held", file=seen)
+    return real(*args, **keys)
+
+children.spawn, pool._GRANT_SECONDS = spawn, 60
+"""
+
+
+@pytest.mark.parametrize(("keys", "lock"), [({}, "free"), ({"needs_checkpoint": True}, "held")])
+def test_a_command_that_follows_another_locks_the_machine_only_for_a_checkpoint(
+    run_pool, tmp_path, keys, lock
+):
+    more = [("add", cell, 1, 1.0, 1, 0, 0, {}) for cell in range(1, 4)]
+    records = run_pool(*more, patch=NOTE_LOCK_AT_EACH_SPAWN, **keys)
+    assert [record["status"] for record in records] == ["ok"] * 4
+    seen = (tmp_path / "seen").read_text().split()
+    assert len(seen) == 4 and lock in seen[1:] and set(seen) <= {"held", lock}
 
 
 def test_a_login_goes_on_if_a_full_disk_refuses_the_notice(tmp_path, monkeypatch):

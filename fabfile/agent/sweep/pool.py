@@ -167,35 +167,46 @@ class Pool:
         The reservation keeps its slots and GPUs. The next full turn names the new processes in it.
         """
         freed, self._freed = self._freed, []
-        journal, now = self._journal, time.monotonic()
         if not freed or len(freed) != len(self._unrecorded) or self._stopping or self._disk_full:
             return False
-        if any(now > grant.until for grant in freed):
+        if time.monotonic() > min(grant.until for grant in freed):
             return False
+        commands: list[tuple[QueuedCell, _Grant]] = []
         with self._reservations.locked():
-            seen = journal.end
+            journal, seen = self._journal, self._journal.end
             journal.catch_up()
             if journal.end != seen or journal.failed_on or journal.is_refused or journal.awaits_round:
                 return False
-            for grant in freed:
-                heads = journal.heads()
-                if not heads or heads[0][2] != grant.size:
-                    return False
-                queued = journal.cell_at(heads[0][1])
-                if queued.round < max(journal.rounds):
-                    return False
-                if self._setups.lacks(queued) or not self._clear_gpus(queued, grant.allocation):
-                    return False
-                try:
-                    if self._workers and self._begin_batch(queued, grant):
-                        del self._unrecorded[0]
-                        continue
-                    start = new_start(queued.cell, grant.allocation.slots[0])
-                    journal.append([("end", self._unrecorded[0]), start])
-                except OSError:
-                    return False
+            has_sufficed = all(self._pass_on(grant, commands) for grant in freed)
+        for queued, grant in commands:  # without the lock, for which the machine's other pools wait
+            self._start(queued, grant)
+        return has_sufficed
+
+    def _pass_on(self, grant: _Grant, commands: list[tuple[QueuedCell, _Grant]]) -> bool:
+        """Gives a grant to the next cell, if that is of its size. A plain command is only added to `commands`."""
+        journal = self._journal
+        heads = journal.heads()
+        if not heads or heads[0][2] != grant.size:
+            return False
+        queued = journal.cell_at(heads[0][1])
+        if queued.round < max(journal.rounds):
+            return False
+        if self._setups.lacks(queued) or not self._clear_gpus(queued, grant.allocation):
+            return False
+        try:
+            if self._workers and self._begin_batch(queued, grant):
                 del self._unrecorded[0]
-                self._start(queued, grant)
+                return True
+            journal.append([("end", self._unrecorded[0]), new_start(queued.cell, grant.allocation.slots[0])])
+        except OSError:
+            return False
+        del self._unrecorded[0]
+        config = journal.file_settings(queued)
+        # The next grant must see which worker a call took, and a checkpoint is adopted under the lock.
+        if "function" in config or "needs_checkpoint" in config:
+            self._start(queued, grant)
+        else:
+            commands.append((queued, grant))
         return True
 
     def _begin_batch(self, queued: QueuedCell, grant: _Grant) -> bool:
