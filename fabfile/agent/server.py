@@ -56,6 +56,8 @@ class _Heartbeats:
         os.register_at_fork(
             before=self._writing.acquire, after_in_parent=self._on_fork, after_in_child=self._writing.release
         )
+
+    def start(self) -> None:
         _thread.start_new_thread(self._run, ())
 
     def _on_fork(self) -> None:
@@ -130,6 +132,7 @@ def serve(node: NodeSettings) -> None:
         heartbeat = _Heartbeats(node["timeout"])
         wire = heartbeat.wire
         session = Session(wire, node)
+        heartbeat.start()  # only now, since `Session` sets variables, which is unsafe beside a thread
         if session.environment_place:
             from .deploy.environment_store import resume_current
 
