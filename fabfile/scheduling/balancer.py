@@ -173,7 +173,7 @@ class Balancer:
 
     def review(self, now: float) -> None:
         scheduler = self.scheduler
-        if not self._knows_all and not any(state.awaited for state in scheduler.nodes.values()):
+        if not self._knows_all and scheduler.knows_all:
             self._knows_all = True
             for cell, state in enumerate(self.states):
                 if state == OPEN and cell not in scheduler.transfers.owner:

@@ -198,6 +198,7 @@ class CellTransfers:
         self.owner: dict[int, str | None] = dict.fromkeys(open_cells)
         self.copies: dict[str, dict[int, Copy]] = defaultdict(dict)
         self.to_review: dict[str, set[int]] = defaultdict(set)
+        self._kept_held: list[int] = []
         self._holders: list[tuple[str, ...]] = []
         """By cell, the nodes that have a copy."""
         self._takes_cells = takes_cells
@@ -241,13 +242,18 @@ class CellTransfers:
             for alias in holders:
                 to_review[alias].add(cell)
 
-    def orders(self, alias: str) -> Orders:
-        """What that node should do now. The state of each cell named must be observed afterwards."""
+    def orders(self, alias: str, *, knows_all: bool) -> Orders:
+        """What that node should do now. The state of each cell named must be observed afterwards.
+
+        Until all nodes have said what they have, a held cell stays held, since it may have been moved already.
+        """
         orders, takes_cells = Orders(), self._takes_cells(alias)
         for cell in sorted(self.to_review.pop(alias, ())):
             if self.owner.get(cell) != alias:
                 if (order := self._order_to_leave(alias, cell, orders)) is not None:
                     order.append(cell)
+            elif not knows_all and self.copies[alias].get(cell) is Copy.HELD:
+                self._kept_held.append(cell)
             elif takes_cells and not (
                 (holders := self._holders_of(cell)) and self._could_start(cell, holders)
             ):
@@ -256,6 +262,10 @@ class CellTransfers:
             alias, dict.fromkeys(orders.add + orders.hold + orders.drop + orders.cancel, Copy.CHANGING)
         )
         return orders
+
+    def review_kept_holds(self) -> None:
+        self.review(self._kept_held)
+        self._kept_held.clear()
 
     def _could_start(self, cell: int, holders: tuple[str, ...]) -> bool:
         return any(self.copies[holder][cell] is not Copy.HELD for holder in holders)

@@ -253,9 +253,10 @@ class Scheduler:
         self.speeds.refit()
         for alias, state in self.nodes.items():
             state.load.node.speed = self.speeds.speed(alias)
-        if not self._must_place or any(state.awaited for state in self.nodes.values()):
+        if not self._must_place or not self.knows_all:
             return None
         self._must_place = False
+        self.transfers.review_kept_holds()
         return self._place(now)
 
     def _place(self, now: float) -> Shares:
@@ -335,7 +336,7 @@ class Scheduler:
             for cell in forecast.moves_to(self.nodes[alias].load, givers):
                 if self._may_run(cell, alias):
                     self._assign([cell], alias)
-        orders = self.transfers.orders(alias)
+        orders = self.transfers.orders(alias, knows_all=self.knows_all)
         if self._takes_cells(alias):
             orders.add += self._to_renew(alias)
         return orders
@@ -362,6 +363,11 @@ class Scheduler:
             (forecast.remaining(load, cell) for load in working for cell in load.running), default=0
         )
         return scale * max(together / sum(powers), longest)
+
+    @property
+    def knows_all(self) -> bool:
+        """Whether every awaited node has answered, or has been given up."""
+        return not any(state.awaited for state in self.nodes.values())
 
     @property
     def is_done(self) -> bool:

@@ -247,6 +247,22 @@ def test_without_faults_every_cell_starts_exactly_once(costs, slots, seed):
         assert world.starts == dict.fromkeys(range(len(costs)), 1)
 
 
+@pytest.mark.parametrize("since", [["start"], ["start", "finish"]])
+def test_a_controller_that_takes_over_during_a_move_does_not_repeat_the_cell(tmp_path, since):
+    world = World(tmp_path, [1], [1, 1])
+    giver, taker = world.nodes.values()
+    for node, orders in [(giver, Orders(add=[0])), (giver, Orders(hold=[0])), (taker, Orders(add=[0]))]:
+        node.orders = orders
+        world.apply(node)
+    world.attach(awaited=True)
+    for kind in ("send", "apply", "reply", "start") * 3:
+        world.step(kind, "n0")
+    for kind in since:  # The taker goes on, but answers late.
+        world.step(kind, "n1")
+    finish(world, list(world.nodes))
+    assert world.starts == {0: 1}
+
+
 @worlds
 def test_no_order_of_cuts_and_crashes_loses_a_cell(costs, slots, seed):
     with tempfile.TemporaryDirectory() as folder:

@@ -155,7 +155,7 @@ class RoundLoop:
             all_answered = all(member.has_answered for member in self._members.values())
             is_over = scheduler.is_done or (detach and scheduler.is_handed_over)
             is_over = is_over and not self._source.expects_more()
-            is_over = is_over and all_answered and not any(state.awaited for state in states)
+            is_over = is_over and all_answered and scheduler.knows_all
             if is_over and not (detach and self._peers and not self._peers.may_leave(now)):
                 return
             if self._peers:
