@@ -150,7 +150,9 @@ def test_futures_behave_as_the_standard_library_says(inside, tmp_path):
         assert futures.wait([first, second], 5, futures.FIRST_COMPLETED).done == {second}
         with pytest.raises(futures.TimeoutError):
             next(pool.map(work, [10, 11], timeout=0.01))
-        assert pool.submit(abs, 0).cancel()  # by now the node has heard of what `map` gave up, too
+        assert pool.submit(abs, 0).cancel()
+        # `map` gives its calls up without waiting.
+        wait_until(lambda: pool.run.status(ask_nodes=False).dropped == 4)
         third.add_done_callback(lambda _: (fourth.cancel(), pool.submit(abs, 1)))
         (tmp_path / "gate").touch()
         assert [each.result() for each in futures.as_completed([first, third])] in ([0, 2], [2, 0])
