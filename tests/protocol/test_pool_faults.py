@@ -86,6 +86,38 @@ def test_a_command_that_follows_another_locks_the_machine_only_for_a_checkpoint(
     assert len(seen) == 4 and lock in seen[1:] and set(seen) <= {"held", lock}
 
 
+SIGNAL_WHILE_SOCKET_IS_IMPORTED = """
+import signal, types
+from fabfile.common import children
+
+def spawn(*args, real=children.spawn, **keys):
+    sys.modules["socket"] = types.ModuleType("socket")
+    signal.raise_signal(signal.SIGURG)
+    return real(*args, **keys)
+
+children.spawn = spawn
+"""
+
+
+def test_a_pool_may_be_offered_values_in_the_middle_of_an_import(run_pool):
+    (record,) = run_pool(patch=SIGNAL_WHILE_SOCKET_IS_IMPORTED)
+    assert record["status"] == "ok"
+
+
+def test_a_peer_whose_login_died_as_it_started_says_so(tmp_path):
+    done = subprocess.run(program("peers.process", str(tmp_path)), input="", capture_output=True, text=True)
+    assert done.stderr == "the login that started this peer ended before it had sent the settings\n"
+
+
+def test_a_round_is_not_announced_after_a_later_one(tmp_path):
+    node = {"alias": "a", "workdir": str(tmp_path), "python": "python3", "env": {}, "timeout": 60}
+    session = Session(None, node)
+    os.makedirs(f"{session.state}/run")
+    notify.claim(session, "run", 2, True)
+    assert notify.claim(session, "run", 1, False) == "an earlier controller"
+    assert notify.claim(session, "run", 3, False) is None
+
+
 def test_a_login_goes_on_if_a_full_disk_refuses_the_notice(tmp_path, monkeypatch):
     def refuse(path, _):
         raise OSError(errno.ENOSPC, "No space left on device", path)

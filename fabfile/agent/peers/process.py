@@ -178,7 +178,10 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     allow_more_files()
     processes.keep_awake()
-    folder, given = sys.argv[1], json.load(sys.stdin)
+    try:
+        folder, given = sys.argv[1], json.load(sys.stdin)
+    except ValueError:
+        sys.exit("the login that started this peer ended before it had sent the settings")
     locks.timeout = given["settings"]["timeout"] / 2
     process = PeerProcess(folder, given)
     accept_values(Reservations(given["node"]["alias"]))  # for the pools that it starts

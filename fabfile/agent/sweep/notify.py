@@ -46,7 +46,11 @@ def keep(session: Session, folder: str, notice: Notice) -> None:
 
 @handles(ClaimNotice)
 def claim(session: Session, folder: str, round: int, has_run: bool) -> str | None:
-    return _claim_for_controller(_claim_path(os.path.join(session.state, folder), round), has_run)
+    run_folder = os.path.join(session.state, folder)
+    # A rebuilt folder lacks a last round that had no cells, although that one has announced the end.
+    ends = (re.fullmatch(r"notified-(\d+)\.run", name) for name in list_folder(run_folder))
+    round = max([round, *(int(end[1]) for end in ends if end)])
+    return _claim_for_controller(_claim_path(run_folder, round), has_run)
 
 
 @handles(ClaimTrouble)

@@ -47,11 +47,11 @@ def require_values(settings: RoundSettings) -> None:
 
 def accept_values(reservations: Reservations) -> None:
     """From now on a controller can hand values to this pool, or to this peer."""
+    # Not in the handler, which may interrupt that very import. `socket` itself would slow every pool's start.
+    from _socket import AF_UNIX, socket
 
     def fetch(*_: object) -> None:
-        import socket
-
-        with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as link:
+        with contextlib.suppress(OSError, ValueError), contextlib.closing(socket(AF_UNIX)) as link:
             link.settimeout(5)
             link.connect(_socket_path(reservations, os.getpid()))
             news = json.loads(b"".join(iter(lambda: link.recv(2**16), b"")))
