@@ -199,6 +199,7 @@ class CellTransfers:
         self.copies: dict[str, dict[int, Copy]] = defaultdict(dict)
         self.to_review: dict[str, set[int]] = defaultdict(set)
         self._kept_held: list[int] = []
+        """The held cells that `orders` has passed over. Finding them again would mean a search of all copies."""
         self._holders: list[tuple[str, ...]] = []
         """By cell, the nodes that have a copy."""
         self._takes_cells = takes_cells
@@ -264,6 +265,7 @@ class CellTransfers:
         return orders
 
     def review_kept_holds(self) -> None:
+        """Call it once all nodes have said what they have."""
         self.review(self._kept_held)
         self._kept_held.clear()
 

@@ -1,4 +1,4 @@
-"""A real pool and its agent's requests, when the disk refuses a write or the clock has jumped."""
+"""A real pool and its agent's requests, when the disk, the clock or another process gets in the way."""
 
 import errno
 import json
@@ -36,6 +36,12 @@ def run_pool(tmp_path):
         return [event[1] for event in events if event[0] == "end"]
 
     return run
+
+
+@pytest.fixture
+def session(tmp_path):
+    node = {"alias": "a", "workdir": str(tmp_path), "python": "python3", "env": {}, "timeout": 60}
+    return Session(None, node)
 
 
 def test_a_cell_whose_checkpoint_folder_cannot_be_made_ends_and_says_why(run_pool, tmp_path):
@@ -109,21 +115,17 @@ def test_a_peer_whose_login_died_as_it_started_says_so(tmp_path):
     assert done.stderr == "the login that started this peer ended before it had sent the settings\n"
 
 
-def test_a_round_is_not_announced_after_a_later_one(tmp_path):
-    node = {"alias": "a", "workdir": str(tmp_path), "python": "python3", "env": {}, "timeout": 60}
-    session = Session(None, node)
+def test_a_round_is_not_announced_after_a_later_one(session):
     os.makedirs(f"{session.state}/run")
     notify.claim(session, "run", 2, True)
     assert notify.claim(session, "run", 1, False) == "an earlier controller"
     assert notify.claim(session, "run", 3, False) is None
 
 
-def test_a_login_goes_on_if_a_full_disk_refuses_the_notice(tmp_path, monkeypatch):
+def test_a_login_goes_on_if_a_full_disk_refuses_the_notice(session, monkeypatch):
     def refuse(path, _):
         raise OSError(errno.ENOSPC, "No space left on device", path)
 
     monkeypatch.setattr(notify, "write_json", refuse)
-    node = {"alias": "a", "workdir": str(tmp_path), "python": "python3", "env": {}, "timeout": 60}
-    session = Session(None, node)
     notify.keep(session, "run", {"round": 1})
     assert notify.claim(session, "run", 1, False) is None
